@@ -1,125 +1,83 @@
-"""One global or linear-SSM layer closes the blind band. How strongly, and at what price?"""
+"""One global or linear-SSM layer closes the band that streaming attention leaves.
 
-import math
+A window's reach is fixed while the context grows. Either of these layers reads the whole past, at
+any length, which is why hybrid stacks put them between their windows.
+"""
+
 import sys
-from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from blindband import cli, flags, plan, plot
-from blindband.display import intervals, legend, power, strip, table
-from blindband.exact import support
-from blindband.intervals import Spans, gaps, size
-from blindband.layers import SSM, TINY, Causal, Full
-from blindband.text import show
+import reachable
+from reachable import SINKS, Array, Layer, N, Pass, W, attention, influence, intervals, rms_norm
 
-RESOLUTION = {"bfloat16": 2.0**-7, "float32": 2.0**-23}  # the gap between 1 and the next number
-MAX_SCAN = 2**15
-NO_KERNEL = {"ssm_kernel_min": None, "ssm_kernel": None}
-POINT = """\
-A window's reach is fixed while the context grows. One all-to-all layer closes the band at any
-length: the capacity reason to interleave local attention with a recurrence or a global layer."""
-
-Stacks = dict[str, list[Causal]]
+DEPTH, A, B = 8, 0.9, 1.0  # the streaming layers below; the SSM's decay and input gain
 
 
-def experiment(args: Namespace, report: cli.Report) -> None:
-    q = flags.question(args, None if args.depth is None else [args.depth], usual=[8])
-    stack, ssm = q.stack[: q.depths[0]], SSM(args.decay)
-    stacks: Stacks = {"none": stack, "full": [*stack, Full()], "ssm": [*stack, ssm]}
-    measuring = cli.worth_measuring(args, q, list(stacks.values()))
-    supports = {added: support(layers, q.n, q.i) for added, layers in stacks.items()}
-    text, band = show(stack), gaps(supports["none"], q.i)
-    report.data.update(context=q.n, position=q.i, stack=text, blind=band, added={})
-    report.say(f"{text}, context {q.n:,}: output {q.i} is blind to {intervals(band)}.")
-    report.say(legend(q.i, measuring), "")
-
-    # Put one more layer on top, and measure the influence of what was the band.
-    curves, rows = {}, [["influence of the band", "least", "largest"]]
-    for added, layers in stacks.items():
-        name = "as it is" if added == "none" else f"+ {show(layers[-1:])}"
-        exact, measured, facts = supports[added], None, None
-        if measuring:
-            measured = curves[name] = cli.measure(args, q, report, name, layers, exact)
-        if measured and len(band):
-            values = measured.within(band)
-            ends = values.min(), values.max()
-            facts = {"band_min": ends[0], "band_max": ends[1], "underflow": measured.underflow}
-            faint = added != "none" and len(measured.underflow)
-            rows += [[name, *("underflow" if faint and x < TINY else f"{x:.2e}" for x in ends)]]
-        report.data["added"][added] = {"blind": gaps(exact, q.i), "measured": facts}
-        report.say(f"{name:<10} {strip(exact, q.i, measured)}")
-    if rows[1:]:
-        report.say("", *table(rows))
-
-    report.data.update(kernel(report, ssm, band, q.i) if len(band) else NO_KERNEL)
-    ways(report, stacks, q.n, q.i, size(band))
-    if args.plot:
-        plot.draw(args.plot, f"Output {q.i} of {text}", curves, plan.sinks(stack))
+def scan(v: Array, a: float) -> Array:
+    """h[i] = a·h[i-1] + b·v[i], along the positions of v, of shape (..., n, features)."""
+    h: Array = B * v
+    for i in range(1, h.shape[-2]):
+        h[..., i, :] += a * h[..., i - 1, :]
+    return h
 
 
-def kernel(report: cli.Report, ssm: SSM, band: Spans, i: int) -> dict[str, Any]:
-    """The bare scan answers an impulse at j with b·a^(i-j): never zero, soon negligible."""
-    a, near, far = ssm.a, i - int(band[-1, 1]), i - int(band[0, 0])
-    scan = ssm.mix(np.eye(min(far, MAX_SCAN) + 1, 1))[:, 0]
-    if not np.allclose(scan, a ** np.arange(len(scan)), rtol=1e-9, atol=2 * TINY):
-        report.disputes.append("the SSM's scan and its closed form")
-    columns = [["SSM kernel at i - j", "bare scan", f"b*a^(i-j), a = {a}, b = 1"]]
-    for d in sorted({near, (near + far) // 2, far}):
-        scanned = "not run" if d > MAX_SCAN else f"{scan[d]:.2e}" if scan[d] else "underflow"
-        columns += [[f"{d:,}", scanned, power(d * math.log10(a))]]
-    report.say("", *table(list(zip(*columns, strict=True))))
+def ssm(a: float) -> Layer:
+    """A linear state-space layer with decay a, and a residual path."""
 
-    facts: dict[str, Any] = {"min_log10": far * math.log10(a), "underflow": a**far < TINY}
-    for name, eps in RESOLUTION.items():
-        lost = math.floor(math.log(eps, a)) + 1 if a < 1 else None
-        needed = eps ** (1 / far)
-        facts[name] = {"below_from": lost, "decay_needed": needed}
-        if lost:
-            scale = 10 ** (2 - math.floor(math.log10(1 - needed)))  # round up to 3 digits of 1 - a
-            remedy = f"a >= {math.ceil(needed * scale) / scale} keeps this band above it"
-            report.say(f"It is below {name}'s resolution from distance {lost:,}; {remedy}.")
-    if a**far < RESOLUTION["float32"]:
-        report.say(f"So a = {a} closes the band only on paper.")
-    return {"ssm_kernel_min": a**far, "ssm_kernel": facts}
+    def layer(x: Array, weights: Array) -> Pass:
+        # y = x + scan(v), where v is a projection of norm(x)
+        wv = weights[2]
+        u, norm_backward = rms_norm(x)
+
+        def backward(dy: Array) -> Array:
+            # dv[j] = a·dv[j+1] + b·dy[j]: the same scan, from the last position to the first
+            dv = np.flip(scan(np.flip(dy, -2), a), -2)
+            return np.asarray(dy + norm_backward(dv @ wv.T))
+
+        return x + scan(u @ wv, a), backward
+
+    return layer
 
 
-def ways(report: cli.Report, stacks: Stacks, n: int, i: int, width: int) -> None:
-    """Each way to close the band, and its price."""
-    stack = stacks["none"]
-    (depth, settled), w = cli.closing_depth(stack, i), plan.closing_window(stack, i)
-    report.data.update(closing_depth=depth, closing_window=w, ways={})
-    rows: list[list[object]] = [["way", "blind", "attention scores", "keys cached"]]
+def main(argv: Sequence[str] = sys.argv[1:]) -> int:
+    if argv:  # flags are for the package, which answers for any stack
+        from blindband.cli import closure
 
-    def offer(key: str, name: str, price: tuple[int, int] | None, blind: int = 0) -> None:
-        report.data["ways"][key] = price and {"scores": price[0], "cached": price[1]}
-        rows.append([name, blind, *price] if price else [name, "-", "-", "-"])
+        return closure.main(argv)
 
-    offer("none", "as it is", plan.price(stack, n), width)
-    if width:
-        deeper = f"{depth:,} layers" if depth else "cannot work" if settled else "unknown"
-        offer("depth", f"more depth: {deeper}", plan.price(stack, n, depth) if depth else None)
-        wider = plan.price(plan.resized(stack, w), n) if w else None
-        offer("window", f"a wider window: {f'{w:,} keys' if w else 'cannot work'}", wider)
-        offer("full", "one full layer", plan.price(stacks["full"], n))
-        offer("ssm", "one SSM layer", plan.price(stacks["ssm"], n))
-    offer("all_full", "full in every layer", plan.price([Full()] * len(stack), n))
-    report.say("", *table(rows), "")
-    if depth and not width:
-        layer = f"Layer {depth} of {len(stack)}, {show([stack[depth - 1]])},"
-        report.say(f"Nothing is blind. {layer} is the first to connect the whole context.")
-    else:
-        report.say(POINT)
+    stack = [attention(reachable.streaming_mask(N, W, SINKS))] * DEPTH
+    band = ~reachable.formula(N, W, SINKS, DEPTH)
+    if not band.any():
+        return reachable.report([f"All {N} inputs reach the last output: no band to close."], [])
+    lines = [
+        f"{DEPTH} attention layers read the first {SINKS} tokens and the latest {W}. The last of "
+        f"{N} outputs\ncannot see a band of inputs, {intervals(band)}. Their influence, the norm "
+        "of the output's\nJacobian by each, with random weights and one more layer on top:\n",
+        f"{'top layer':26}{'least':>10}{'largest':>10}",
+    ]
+    causal, faults = np.tri(N, dtype=bool), []
+    tops = {"none": [], "global attention": [attention(causal)], f"linear SSM, a = {A}": [ssm(A)]}
+    for name, top in tops.items():
+        values = influence(stack + top, N)
+        lines.append(f"{name:26}{values[band].min():10.2e}{values[band].max():10.2e}")
+        if (wrong := band & ((values != 0.0) != bool(top))).any():
+            faults.append(f"top layer {name}: {intervals(wrong)} should {'not ' * len(top)}be 0")
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = flags.parser(__doc__)
-    about = "use the first L layers (8, or all of your own stack)"
-    parser.add_argument("--depth", type=flags.number, metavar="L", help=about)
-    parser.add_argument("--decay", type=float, default=0.9, metavar="A", help="the SSM's a (0.9)")
-    return cli.run(experiment, parser, argv)
+    # Feed the bare scan a 1 at position j, for every j at once, and read the last state.
+    scanned, distances = scan(np.eye(N), A)[-1], N - 1 - np.arange(N)
+    closed_form = B * A**distances
+    if not np.allclose(scanned, closed_form, rtol=1e-9, atol=1e-300):
+        faults.append("the scan is not b*a^(i-j)")
+    shown = np.quantile(np.flatnonzero(band), [1, 0.5, 0]).astype(int)
+    lines += [
+        "\nThe bare SSM, h[i] = a*h[i-1] + b*x[i], reaches every j, but ever more faintly:",
+        f"{'distance i - j':26}" + "".join(f"{d:10}" for d in distances[shown]),
+        f"{'h[i] for a 1 at j':26}" + "".join(f"{h:10.2e}" for h in scanned[shown]),
+        f"{f'b*a^(i-j), with b = {B:g}':26}" + "".join(f"{h:10.2e}" for h in closed_form[shown]),
+    ]
+    return reachable.report(lines, faults)
 
 
 if __name__ == "__main__":

@@ -1,100 +1,143 @@
-"""Which inputs can reach an output? The sinks and a cone. In between, the Jacobian is exactly 0."""
+"""Which inputs can reach the last output, through L layers of streaming attention?
+
+The first S tokens (the sinks) and the latest (w-1)L + 1. On the band between them the Jacobian is
+exactly zero: every token reads the sinks, but a sink reads nothing after it, so it relays nothing.
+
+A layer maps x, of shape (n, D), to its output and its backward pass. Every gradient has shape
+(D, n, D): g[c, j, d] is the derivative of feature c of the last output by feature d at position j.
+"""
 
 import sys
-from argparse import Namespace
-from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from blindband import cli, flags, plan, plot
-from blindband.display import intervals, legend, profile, strip, table
-from blindband.exact import direct, formula, support
-from blindband.intervals import gaps, size
-from blindband.layers import MAX_CONTEXT, MAX_SCATTERED, Causal, Window, all_to_all, scattered
-from blindband.text import show
+N, W, SINKS = 256, 8, 4  # the context, the window (the token itself included) and the sinks
+D = 16  # the model's width
+
+Array = np.ndarray
+Pass = tuple[Array, Callable[[Array], Array]]  # an output, and its gradient -> the input's
+Layer = Callable[[Array, Array], Pass]  # takes the input, and the weights of Q, K and V
 
 
-def experiment(args: Namespace, report: cli.Report) -> None:
-    q = flags.question(args, args.depths and [*chain(*args.depths)], usual=[2, 4, 8, 12])
-    text, stacks = show(q.stack), [q.stack[:depth] for depth in q.depths]
-    measuring = cli.worth_measuring(args, q, stacks)
-    report.data.update(context=q.n, position=q.i, stack=text, depths=[])
-    report.say(f"{text}, context {q.n:,}: which inputs can reach output {q.i}?")
-    report.say(legend(q.i, measuring), "")
-
-    curves = {}
-    for stack in stacks:
-        name, first = f"depth {len(stack)}", stack[0]
-
-        # The exact route: push the set {i} back through the layers.
-        exact = support(stack, q.n, q.i)
-        blind = gaps(exact, q.i)
-        routes = f"{intervals(exact)} by the exact route"
-        band = intervals(blind) + (f", width {size(blind):,}" if len(blind) else "")
-
-        # The formula, where every layer is the same window with sinks.
-        if isinstance(first, Window) and set(stack) == {Window(first.w, first.sinks)}:
-            predicted = formula(first.w, first.sinks, len(stack), q.i)
-            if not np.array_equal(predicted, exact):
-                report.disputes.append(f"{name}: {intervals(predicted)} by formula, {routes}")
-            routes = f"{intervals(predicted)} by formula"
-
-        # The measurement: a real Jacobian, which knows neither of those.
-        measured, facts, strength = None, None, list[str]()
-        if measuring:
-            measured = curves[name] = cli.measure(args, q, report, name, stack, exact)
-            largest = measured.within(blind).max(initial=0.0)
-            facts, strength = profile(measured, plan.sinks(stack))
-            facts |= {"support": measured.support, "blind_max": largest}
-            routes += f", {intervals(measured.support)} measured"
-            band += f", largest influence {largest:.2e}" if len(blind) else ""
-
-        report.say(f"{name:<9} {strip(exact, q.i, measured)}")
-        report.say(f"  support {routes}", f"  blind   {band}", *strength)
-        sets = {"support": exact, "blind": blind, "direct": direct(stack, q.n, q.i)}
-        report.data["depths"].append({"depth": len(stack), **sets, "measured": facts})
-
-    deepest = max(report.data["depths"], key=lambda row: row["depth"])
-    outlook(report, q.stack[: deepest["depth"]], q.i, q.n, deepest)
-    if args.plot:
-        plot.draw(args.plot, f"Output {q.i} of {text}", curves, plan.sinks(q.stack))
+def streaming_mask(n: int, w: int, sinks: int) -> Array:
+    """mask[i, j]: query i may read key j."""
+    i, j = np.indices((n, n), sparse=True)
+    return np.asarray((j <= i) & ((i - j < w) | (j < sinks)))
 
 
-def outlook(report: cli.Report, stack: list[Causal], i: int, n: int, row: dict[str, Any]) -> None:
-    """Hold the depth and lengthen the context; then hold the context and add depth."""
-    near, reached = row["direct"], size(row["support"])
-    relayed = f"{reached - size(near):,} more positions by relay"
-    report.say(
-        "", f"At depth {len(stack)}, output {i} reads {intervals(near)} directly, {relayed}."
-    )
+def rms_norm(x: Array) -> Pass:
+    # u = x / r, with r = √mean(x²)
+    r = np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+    u = x / r
 
-    limit = MAX_SCATTERED // 16 if scattered(stack) else MAX_CONTEXT
-    widths = {m: m - size(support(stack, m, m - 1)) for m in (n, 4 * n, 16 * n) if m <= limit}
-    report.data["growth"] = [{"context": m, "width": width} for m, width in widths.items()]
-    if all_to_all(stack):
-        report.data["first_blind_context"] = None
-        report.say("Nothing is blind at any context: a full or SSM layer reads the whole past.")
-    elif widths:
-        report.say(*table([["  context", *widths], ["  blind positions", *widths.values()]]))
-    if not all_to_all(stack) and not scattered(stack):
-        start = report.data["first_blind_context"] = plan.horizon(stack) + 2
-        here = "Nothing is blind here. " if reached > i else ""
-        report.say(f"{here}A band appears from context {start:,} on.")
+    def backward(du: Array) -> Array:
+        # dx = (du - u·mean(du·u)) / r
+        return np.asarray((du - u * (du * u).mean(-1, keepdims=True)) / r)
 
-    depth, settled = cli.closing_depth(stack, i)
-    report.data["closing_depth"] = depth
-    if reached <= i and settled:
-        fate = f"vanishes at depth {depth:,}" if depth else "stays at every depth"
-        report.say(f"At context {n:,} the band {fate}; closure.py prices the ways out.")
+    return u, backward
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = flags.parser(__doc__)
-    about = "look at the first L layers (2 4 8 12, or all of your own stack)"
-    parser.add_argument("--depths", type=flags.numbers, nargs="+", metavar="L", help=about)
-    return cli.run(experiment, parser, argv)
+def softmax(s: Array, mask: Array) -> Pass:
+    # p = exp(s) / Σ exp(s), over the keys that the mask allows. The norm keeps exp(s) in range.
+    e = np.where(mask, np.exp(s), 0.0)
+    p = e / (e.sum(-1, keepdims=True) + 1e-300)  # a row that allows no key is all zero
+
+    def backward(dp: Array) -> Array:
+        # ds = p·(dp - Σ p·dp)
+        return np.asarray(p * (dp - np.einsum("ij,...ij->...i", p, dp)[..., None]))
+
+    return p, backward
+
+
+def attention(mask: Array) -> Layer:
+    """One head, with a residual path. Every query meets every key, and the mask alone decides."""
+
+    def layer(x: Array, weights: Array) -> Pass:
+        # y = x + softmax(q kᵀ / √D) v, where q, k and v are projections of norm(x)
+        wq, wk, wv = weights
+        u, norm_backward = rms_norm(x)
+        q, k, v = u @ wq, u @ wk, u @ wv
+        p, softmax_backward = softmax(q @ k.T / D**0.5, mask)  # (n, n)
+
+        def backward(dy: Array) -> Array:
+            # dp = dy vᵀ, dq = ds k / √D, dk = dsᵀ q / √D, dv = pᵀ dy
+            ds = softmax_backward(dy @ v.T)  # (D, n, n)
+            dq, dk, dv = ds @ k / D**0.5, ds.swapaxes(-1, -2) @ q / D**0.5, p.T @ dy
+            return np.asarray(dy + norm_backward(dq @ wq.T + dk @ wk.T + dv @ wv.T))
+
+        return x + p @ v, backward
+
+    return layer
+
+
+def influence(stack: Sequence[Layer], n: int, seed: int = 0) -> Array:
+    """For each input position, the norm of its D x D block of the last output's Jacobian."""
+    x = np.random.default_rng([seed, 0]).standard_normal((n, D))
+    weights = np.random.default_rng([seed, 1]).standard_normal((len(stack), 3, D, D)) / D**0.5
+    backwards = []
+    for layer, own in zip(stack, weights, strict=True):
+        x, backward = layer(x, own)
+        backwards.append(backward)
+    g = np.zeros((D, n, D))
+    g[:, -1] = np.eye(D)  # the last output by itself
+    for backward in reversed(backwards):
+        g = backward(g)
+    return np.asarray(np.hypot.reduce(g, axis=(0, 2)))  # squaring would turn 1e-175 into a false 0
+
+
+def formula(n: int, w: int, sinks: int, depth: int) -> Array:
+    """Whether each input lies in [0, S-1] or [i - (w-1)L, i], for the last output i."""
+    i, j = n - 1, np.arange(n)
+    return (j < sinks) | (j >= i - (w - 1) * depth)
+
+
+def intervals(flags: Array) -> str:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+    return " ".join(f"[{start}, {stop - 1}]" for start, stop in edges) or "nothing"
+
+
+def report(lines: list[str], faults: list[str]) -> int:
+    """Print the results. The exit status is 1 for a disagreement, and for nothing else."""
+    try:
+        print("\n".join(lines), flush=True)
+        for fault in faults:
+            print("measurement and formula disagree:", fault, file=sys.stderr)
+    except OSError as error:  # a full disk, say
+        with suppress(OSError):
+            print("error:", error, file=sys.stderr)
+        sys.stdout = sys.stderr = None  # or Python would try them again at exit
+        return 2
+    return 1 if faults else 0
+
+
+def main(argv: Sequence[str] = sys.argv[1:]) -> int:
+    if argv:  # flags are for the package, which answers for any stack
+        from blindband.cli import reachable
+
+        return reachable.main(argv)
+
+    lines = [
+        f"Which of {N} inputs reach the last output? Each attention layer reads the first {SINKS}",
+        f"tokens (the sinks) and the latest {W}. An input's influence is the norm of the output's",
+        "Jacobian by that input, with random weights. The band is what the formula leaves out.",
+        "",
+        f"{'':8}{'inputs that reach it':40}{'largest influence':19}the sinks' share",
+        f"{'layers':8}{'by the formula':20}{'measured':20}{'in the band':19}of all influence",
+    ]
+    pictures, faults = ["", f"Inputs 0 to {N - 1}: # has influence, . has exactly none."], []
+    for depth in (2, 4, 8, 12):
+        values = influence([attention(streaming_mask(N, W, SINKS))] * depth, N)
+        predicted, measured = formula(N, W, SINKS, depth), values != 0.0
+        largest, share = values[~predicted].max(initial=0.0), values[:SINKS].sum() / values.sum()
+        both = f"{intervals(predicted):19} {intervals(measured):19}"
+        lines.append(f"{depth:<8}{both} {largest:<19.2e}{share:.0%}")
+        cells = ["#" if cell.any() else "." for cell in np.array_split(measured, min(N, 64))]
+        pictures.append(f"{depth:<8}{''.join(cells)}")
+        if (wrong := predicted != measured).any():
+            faults.append(f"with {depth} layers, on inputs {intervals(wrong)}")
+    return report(lines + pictures, faults)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 
 import blindband as bb
-from blindband.model import draw
+from blindband.core.model import draw
 from peers import twins
 
 W, SINKS, DEPTH = 64, 4, 8

@@ -13,10 +13,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
-from blindband.display import intervals
-from blindband.intervals import gaps, holds
-from blindband.layers import TINY
-from blindband.measure import judged
+from blindband.core.intervals import gaps, holds
+from blindband.core.layers import TINY
+from blindband.core.measure import judged
+from blindband.read.text import intervals
 
 Stack = Sequence[bb.Window | bb.Full]
 

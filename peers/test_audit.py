@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import MistralConfig, MistralModel
 
 import blindband as bb
-from blindband.tests.test_scripts import blocks
+from blindband.tests.pages import blocks
 
 X = np.random.default_rng(0).standard_normal((32, 16)).astype(np.float32)
 WRAPPERS = {}

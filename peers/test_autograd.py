@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import blindband as bb
-from blindband import model
+from blindband.core import model
 from blindband.tests import oracle
 from peers import twins
 

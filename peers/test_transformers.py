@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 import blindband as bb
-from blindband.families import FAMILIES
-from blindband.tests.configs import CASES
+from blindband.read.families import FAMILIES
 from blindband.tests.oracle import intervals
+from blindband.tests.read.configs import CASES
 
 N = 24
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}

@@ -1,6 +1,6 @@
 """blindband's measured model, written again for PyTorch and JAX, with gradients by autodiff.
 
-Each `*_influence` takes the inputs and weights of `blindband.model.draw` and looks at the last
+Each `*_influence` takes the inputs and weights of `blindband.core.model.draw` and looks at the last
 output. None of them uses blindband's masks or arithmetic.
 """
 
@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from blindband.intervals import Bools, Floats
-from blindband.model import EPS, D
+from blindband.core.intervals import Bools, Floats
+from blindband.core.model import EPS, D
 
 jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband import plan
+from blindband.core import plan
 from blindband.tests import oracle
 
 PLAIN = ("window", "chunk", "conv")

@@ -167,6 +167,9 @@ def test_a_check_that_could_not_fail_warns():
         (np.negative, ["a", "b"], {}, "floats or integer"),
         (np.negative, noise(8), {"inputs": []}, "at least one"),
         (np.negative, noise(8), {"inputs": [8]}, "inputs"),
+        (np.negative, np.zeros(20_000_000, "i1"), {}, "53 inputs or fewer"),
+        (np.negative, np.zeros(20_000_000, "i1"), {"inputs": range(20_000_000)}, "53 inputs"),
+        (np.negative, np.zeros(20_000_000, "i1"), {"inputs": [0]}, "length of x"),
         (np.negative, noise(8), {"atol": -1}, "atol"),
     ],
 )

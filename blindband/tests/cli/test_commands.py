@@ -3,118 +3,18 @@ import re
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import blindband as bb
-import closure
-import reachable
-from blindband import cli, model, plan, plot
+from blindband.cli import plot, reachable
+from blindband.cli import run as runner
+from blindband.core import model, plan
+from blindband.tests.pages import ROOT
 
-ROOT = Path(__file__).parents[2]
-SCRIPTS = {"reachable.py": reachable, "closure.py": closure}
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command):
-        script, *flags = shlex.split(command)
-        return SCRIPTS[script].main(flags), *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def ask(run):
-    def ask(command):
-        status, out, _ = run(f"{command} --json")
-        assert status == 0
-        return json.loads(out)
-
-    return ask
-
-
-@pytest.fixture
-def mistral(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("config.json").write_text('{"model_type": "mistral", "max_position_embeddings": 32768}')
-
-
-def blocks(language):
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def test_the_output_in_the_docs_is_what_the_commands_print(run):
-    shown = [part for block in blocks("console") for part in block.split("$ python ")[1:]]
-    assert len(shown) >= 2
-    for part in shown:
-        command, _, text = part.partition("\n")
-        status, out, _ = run(command)
-        pattern = "".join(
-            "(.*\n)*" if x == "...\n" else re.escape(x) for x in text.splitlines(True)
-        )
-        assert status == 0 and re.fullmatch(pattern, out), f"{command} now prints\n{out}"
-
-
-def test_the_audit_in_the_readme_fails_as_shown():
-    (example,) = [block for block in blocks("python") if "meant to be" in block]
-    with pytest.raises(AssertionError) as caught:
-        exec(example, {})
-    assert f"AssertionError: {caught.value}\n" in blocks("text")
-
-
-def test_the_table_of_models_is_what_the_script_finds(ask):
-    page = (ROOT / "docs" / "stacks.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| [^|`]+ \| `(.+)` \| .+ \| (\S+) \| (\S+) \| (\S+) \|$", page, re.M)
-    assert len(rows) >= 10
-    for stack, *cells in rows:
-        command = f"reachable.py --stack '{stack}' --context 1M --no-measure"
-        own, streamed = ask(command), ask(f"{command} --window 2044 --sinks 4")
-        ((edge, _),) = own["depths"][0]["support"]
-        found = [edge and 2**20 - edge, *(x["first_blind_context"] for x in (own, streamed))]
-        assert [f"{x:,}" if x else "never" for x in found] == [
-            cell.replace("all", "never") for cell in cells
-        ]
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_runs_from_anywhere_on_numpy_alone(script, tmp_path):
-    command = [sys.executable, "-X", "importtime", ROOT / script]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "[4, 198]" in done.stdout and done.stdout.isascii()
-    assert not re.search("matplotlib|torch|jax", done.stderr)
-
-
-def test_reachable_json(ask):
-    data = ask("reachable.py")
-    assert (data["context"], data["position"]) == (256, 255)
-    assert (data["stack"], data["notes"]) == ("window(8, sinks=4)*12", [])
-    assert [row["depth"] for row in data["depths"]] == [2, 4, 8, 12]
-    row = data["depths"][0]
-    assert row["support"] == row["measured"]["support"] == [[0, 3], [241, 255]]
-    assert (row["blind"], row["direct"]) == ([[4, 240]], [[0, 3], [248, 255]])
-    assert (row["measured"]["underflow"], row["measured"]["blind_max"]) == ([], 0.0)
-    values, within = bb.influence([bb.Window(8, 4)] * 2, 256), row["measured"]["distance_99"]
-    assert row["measured"]["sink_share"] == pytest.approx(values[:4].sum() / values.sum())
-    assert values[-within:].sum() < 0.99 * values[4:].sum() <= values[-within - 1 :].sum()
-
-
-def test_closure_json(ask):
-    data = ask("closure.py")
-    assert (data["blind"], data["closing_depth"], data["closing_window"]) == ([[4, 198]], 36, 33)
-    assert data["ssm_kernel_min"] == pytest.approx(3.27e-12, rel=1e-3, abs=0)
-    assert data["added"]["none"]["measured"]["band_max"] == 0.0
-    for added in ("full", "ssm"):
-        assert data["added"][added]["blind"] == []
-        assert data["added"][added]["measured"]["band_min"] > 0.0
-    single, eps = data["ssm_kernel"]["float32"], np.finfo(np.float32).eps
-    assert 0.9 ** single["below_from"] < eps <= 0.9 ** (single["below_from"] - 1)
-    assert single["decay_needed"] ** 251 == pytest.approx(eps)
+SCRIPTS = ["reachable.py", "closure.py"]
 
 
 @pytest.mark.usefixtures("mistral")
@@ -172,7 +72,7 @@ def test_underflow_is_never_called_blind(run, ask):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_routes_that_disagree_exit_1(run, monkeypatch, script):
     monkeypatch.setattr(bb.Window, "allows", lambda x, q, k: (k <= q) & (q - k < x.w))
-    status, _, err = run(script)
+    status, _, err = run(f"{script} --measure")
     assert status == 1 and "routes disagree" in err
 
 
@@ -198,7 +98,8 @@ def test_a_wrong_formula_exits_1(run, monkeypatch):
         ("reachable.py --config . --context 0", "context"),
         ("reachable.py --context 4096M --measure", "to measure"),
         ("reachable.py --rope nan", "RoPE"),
-        ("reachable.py --plot a.png --no-measure", "--no-measure"),
+        ("reachable.py --stack full --stack ssm", "--stack is given twice"),
+        ("closure.py --config . --config=.", "--config is given twice"),
         ("closure.py --decay 1.5", "decay"),
         ("closure.py --depth 0", "depth"),
         ("closure.py --wat", "--wat"),
@@ -211,7 +112,7 @@ def test_bad_input_exits_2_with_one_line(run, command, cause):
 
 def test_plot_without_matplotlib_says_how_to_get_it_before_measuring(run, monkeypatch):
     monkeypatch.setattr(plot, "find_spec", lambda name: None)
-    monkeypatch.delattr(model, "jacobian")
+    monkeypatch.delattr(model, "gradients")
     status, _, err = run("closure.py --plot a.png")
     assert status == 2 and "pip install" in err
 
@@ -219,11 +120,60 @@ def test_plot_without_matplotlib_says_how_to_get_it_before_measuring(run, monkey
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_on_a_terminal_and_ctrl_c_is_quiet(run, monkeypatch, terminal):
     def interrupted(*_):
-        time.sleep(0.2)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cli, "PATIENCE", 0.0)
+    monkeypatch.setattr(runner, "PATIENCE", 0.0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    monkeypatch.setattr(model, "forward", interrupted)
-    status, out, err = run("reachable.py")
-    assert (status, out, " s)" in err) == (130, "", terminal)
+    monkeypatch.setattr(model, "backward", interrupted)
+    status, out, err = run("reachable.py --measure")
+    assert (status, out, "depth 2: forward, layer 2 of 2" in err) == (130, "", terminal)
+    assert not err.rstrip("\r").rpartition("\r")[2].strip()  # the line is cleared
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "closure.py --stack window(8,stride=256) --context 8k --measure",
+        "reachable.py --stack chunk(64),ssm(0.1) --context 512",
+        "closure.py --stack chunk(100) --context 800 --decay 0.3",
+    ],
+)
+def test_underflow_beside_large_values_is_no_disagreement(run, command):
+    status, out, _ = run(command)
+    assert status == 0 and "underflow" in out.partition("|")[2]
+
+
+def test_of_any_other_flag_given_twice_the_last_counts_with_a_note(ask):
+    data = ask("reachable.py --context 9 --context 20")
+    assert data["context"] == 20 and "--context is given twice" in data["notes"][0]
+
+
+def test_a_home_folder_that_does_not_exist_is_bad_input(run, monkeypatch):
+    monkeypatch.setattr(plot, "find_spec", lambda name: True)
+    for flag in ("--plot", "--config"):
+        status, _, err = run(f"reachable.py {flag} ~nosuchuser/x.png")
+        assert (status, err.count("\n")) == (2, 1) and "~nosuchuser" in err
+
+
+def test_a_fault_of_our_own_is_not_reported_as_a_disagreement(run, monkeypatch):
+    monkeypatch.setattr(plan, "horizon", lambda stack: 1 // 0)
+    status, _, err = run("reachable.py --no-measure")
+    assert status == 2 and "ZeroDivisionError" in err
+
+
+def shell(command, unbuffered):
+    line = f"PYTHONUNBUFFERED={unbuffered} {shlex.quote(sys.executable)} {command}"
+    return subprocess.run(line, shell=True, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full disk")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_streams_that_cannot_be_written_never_give_status_1(unbuffered):
+    for command in ("closure.py", "closure.py --no-measure"):
+        done = shell(f"{command} >/dev/full", unbuffered)
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert shell(f"{command} >/dev/full 2>&1", unbuffered).returncode == 2
+    for stderr in ("2>&-", "2>/dev/full"):
+        done = shell(f"reachable.py --context 1M --json {stderr}", unbuffered)
+        assert done.returncode == 0 and json.loads(done.stdout)["notes"]
+        assert shell(f"reachable.py --wat {stderr}", unbuffered).returncode == 2

@@ -1,17 +1,18 @@
 """The flags that both scripts share, read into the question that they ask."""
 
 import argparse
+import os
 import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from . import config, model, plan, plot
-from .layers import MAX_DEPTH, Causal, Chunk, Full, Window, checked, whole
-from .text import UNITS, parse
+from ..core import model, plan
+from ..core.layers import MAX_DEPTH, Causal, Chunk, Full, Window, checked, whole
+from ..read import config, text
+from . import plot
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,27 +20,41 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
-def number(text: str) -> int:
-    """A whole number as people type it: 4096, 128k, 1.5M, 131,072 or 131_072."""
-    pattern = r"([-+]?(?:\d{1,3}(?:[, ]\d{3})+|\d+(?:_\d+)*|\d*\.\d+(?= ?[km]))) ?([km]?)"
-    found = re.fullmatch(pattern, text.strip().lower())
-    value = found and Fraction(re.sub("[, _]", "", found[1])) * UNITS[found[2]]
-    if value is None or value.denominator != 1:
-        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number like 4096 or 128k")
-    return int(value)
+class Once(argparse.Action):
+    """Store a flag's value, and never drop an earlier one in silence."""
+
+    given = False
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if self.given and self.dest in ("stack", "config"):
+            parser.error(f"{flag} is given twice; one run looks at one stack")
+        if self.given:
+            warnings.warn(f"{flag} is given twice: the last one counts", stacklevel=1)
+        self.given = True
+        setattr(args, self.dest, value)
 
 
-def numbers(text: str) -> list[int]:
-    if re.search(r"\d,\d{3}", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r:.40} is one number or two; use spaces, no commas"
-        )
-    return [number(part) for part in text.replace(",", " ").split() or [text]]
+def number(typed: str) -> int:
+    try:
+        return text.number(typed)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def numbers(typed: str) -> list[int]:
+    if re.search(r"\d,\d{3}", typed):
+        raise argparse.ArgumentTypeError(f"{typed!r:.40} is one number or two; use spaces alone")
+    return [number(part) for part in typed.replace(",", " ").split() or [typed]]
+
+
+def path(typed: str) -> Path:
+    return Path(os.path.expanduser(typed))
 
 
 def parser(description: str | None) -> Parser:
     flags = Parser(description=description, allow_abbrev=False)
     flags._negative_number_matcher = re.compile(r"-\.?\d")  # -4k is a value, not a flag
+    flags.register("action", None, Once)
     add, source = flags.add_argument, flags.add_mutually_exclusive_group().add_argument
     source("--stack", metavar="TEXT", help="your own layers, as in '(window(1024)*5, full)*10'")
     source("--config", metavar="PATH", help="a model's config.json, or its folder")
@@ -50,7 +65,7 @@ def parser(description: str | None) -> Parser:
     add("--measure", action=argparse.BooleanOptionalAction, help="compute the Jacobian (if quick)")
     add("--seed", type=number, default=0, metavar="N", help="for the weights and inputs (0)")
     add("--rope", type=float, metavar="SCALE", help="rotate q and k, at positions / SCALE")
-    add("--plot", type=Path, metavar="FILE", help="draw the influence; needs matplotlib")
+    add("--plot", type=path, metavar="FILE", help="draw the result; needs matplotlib")
     add("--json", action="store_true", help="print one JSON object")
     return flags
 
@@ -85,7 +100,7 @@ def question(args: argparse.Namespace, depths: list[int] | None, usual: list[int
         stack = config.from_config(file)
         n = args.context or config.max_context(file) or 2**17
     elif args.stack is not None:
-        stack = parse(args.stack)
+        stack = text.parse(args.stack)
     else:
         depths = depths or usual
         stack = [Window(8, sinks=4)] * whole("a depth", max(depths), most=MAX_DEPTH)
@@ -94,8 +109,5 @@ def question(args: argparse.Namespace, depths: list[int] | None, usual: list[int
     _, n, i = checked(stack, n if args.context is None else args.context, args.position)
     model.check_options(args.seed, args.rope)
     if args.plot:
-        if args.measure is False:
-            raise ValueError("--plot draws the Jacobian, so it cannot go with --no-measure")
-        args.plot, args.measure = args.plot.expanduser(), True
         plot.check(args.plot)
     return Question(stack, depths, n, i)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
-from .layers import MAX_CONTEXT, MAX_DEPTH, whole
+from ..core.layers import MAX_CONTEXT, MAX_DEPTH, whole
 
 
 @dataclass(frozen=True)
@@ -144,12 +144,14 @@ def gpt_neo(c: Keys) -> tuple[str, list[Any]]:
     names: list[Any] = []
     for entry in c.items("attention_types") or [[["global", "local"], 12]]:
         match entry:
-            case [[*kinds], int(count)] if len(names) + len(kinds) * count <= MAX_DEPTH:
-                names += kinds * min(count, MAX_DEPTH)
-            case _:
-                raise ValueError(
-                    f"attention_types must list [kinds, count], to {MAX_DEPTH:,} layers"
+            case [[*kinds], count]:
+                times = whole("a count in attention_types", count, 0, MAX_DEPTH)
+                whole(
+                    "the length of attention_types", len(names) + len(kinds) * times, 0, MAX_DEPTH
                 )
+                names += kinds * times
+            case _:
+                raise ValueError("attention_types must list [kinds, count]")
     return "attention_types", names
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.layers import MAX_DEPTH, SSM, Causal, Chunk, Conv, Full, Window
 from .families import FAMILIES, Family, Keys, amended, letters
-from .layers import MAX_DEPTH, SSM, Causal, Chunk, Conv, Full, Window
 
 Config = Mapping[str, Any]
 MAX_BYTES = 2**24

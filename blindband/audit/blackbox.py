@@ -7,11 +7,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .intervals import Bools, Floats, Ints
-from .layers import whole
+from ..core.intervals import Bools, Floats, Ints
+from ..core.layers import whole
 
 Function = Callable[[Any], ArrayLike]
 MAX_PROBED = 2**30  # outputs x inputs tried
+MAX_SQUARE = 2**18
+
+
+def chosen(inputs: Iterable[int] | None, n: int, outputs: int) -> Ints:
+    """The positions to try, sorted. Too many are refused before they are listed."""
+    name, most = "outputs x inputs tried (see inputs=)", MAX_PROBED // outputs
+    given = range(n) if inputs is None else inputs if isinstance(inputs, Iterable) else []
+    tried = set[int]()
+    for j in given:
+        tried.add(whole("each of inputs", j, -n, n - 1) % n)
+        if len(tried) > most:
+            raise ValueError(f"{name} must be {MAX_PROBED:,} at most: try {most:,} inputs or fewer")
+    if not tried:
+        raise ValueError("inputs must list at least one position")
+    return np.array(sorted(tried))
 
 
 class BlackBox:
@@ -33,11 +48,7 @@ class BlackBox:
             )
         n = len(self.x)
         self.n: int = n
-        chosen = range(n) if inputs is None else inputs if isinstance(inputs, Iterable) else []
-        self.inputs: Ints = np.unique([whole("each of inputs", j, -n, n - 1) % n for j in chosen])
-        if not len(self.inputs):
-            raise ValueError("inputs must list at least one position")
-        whole("positions x inputs tried (see inputs=)", n * len(self.inputs), most=MAX_PROBED)
+        self.inputs: Ints = chosen(inputs, n, n)
         self.ids: bool = self.x.dtype.kind in "biu"
         self.rng: np.random.Generator = np.random.default_rng(0)
         self.bits: int = 0  # every significand bit that an output has used
@@ -114,6 +125,7 @@ def probe(
 ) -> Bools:
     """[i, j] says that output i moved by more than atol with input j; False for any j not tried."""
     box = BlackBox(f, x, atol, inputs)
+    whole("for an (n, n) result, the length of x", box.n, most=MAX_SQUARE)
     moved = np.zeros((box.n, box.n), dtype=bool)
     moved[:, box.inputs] = box.moves(box.inputs) > atol
     return moved

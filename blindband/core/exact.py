@@ -1,9 +1,11 @@
 """The two routes that need only integers: the formula, and sets pushed back through the layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .intervals import Spans, span, union
 from .layers import Layer, checked
+
+Progress = Callable[[str], object]  # told what is being done, many times a second
 
 
 def formula(w: int, sinks: int, depth: int, i: int) -> Spans:
@@ -11,18 +13,19 @@ def formula(w: int, sinks: int, depth: int, i: int) -> Spans:
     return union(span(0, min(sinks - 1, i)), span(max(0, i - (w - 1) * depth), i))
 
 
-def sources(stack: Sequence[Layer], spans: Spans, n: int) -> Spans:
+def sources(stack: Sequence[Layer], spans: Spans, n: int, progress: Progress = len) -> Spans:
     """The inputs that can reach any of these outputs."""
     for layer in reversed(stack):
+        progress("the exact route")
         spans = layer.reads(spans, n)
         if spans[0, 1] - spans[0, 0] == n - 1:  # the whole context: nothing is left to add
             break
     return spans
 
 
-def support(stack: Sequence[Layer], n: int, i: int) -> Spans:
+def support(stack: Sequence[Layer], n: int, i: int, progress: Progress = len) -> Spans:
     """The inputs that can reach output i."""
-    return sources(stack, span(i, i), n)
+    return sources(stack, span(i, i), n, progress)
 
 
 def direct(stack: Sequence[Layer], n: int, i: int) -> Spans:

@@ -2,12 +2,16 @@
 
 Every layer is y = x + mix(norm(x)). The backward pass carries g, of shape (rows, 16, 16):
 g[r, c, d] is the derivative of feature c of the chosen output by feature d at position rows[r].
-A position whose gradient came out as exactly zero is not stored. Nothing else is skipped, and
-nothing here knows what the answer should be.
+
+This is the dense Jacobian of reachable.py, made fast by skipping work. It scores only the keys that
+`layer.keys` proposes, filters back only as far as `layer.memory`, and drops a position whose
+gradient came out as exactly zero. So its zeros count only because the tests hold it to the dense
+one, which skips nothing.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -19,6 +23,8 @@ D = 16  # the model's width
 TILE, BLOCK = 64, 256  # queries and keys scored at a time
 EPS, LOG2_E, ONES = 1e-6, np.log2(np.e), np.ones((BLOCK, 1))
 MAX_POSITIONS, MAX_ACTIVATIONS, MAX_PAIRS = 2**21, 2**25, 2**36
+
+Tick = Callable[[], object]  # called for each tile, so that a long run can show its progress
 
 
 def draw(depth: int, n: int, seed: int) -> tuple[Floats, Floats]:
@@ -82,10 +88,13 @@ def attend(
     return o / total, total
 
 
-def attention(layer: Attention, x: Floats, weights: Floats, rope: float | None) -> Floats:
+def attention(
+    layer: Attention, x: Floats, weights: Floats, rope: float | None, tick: Tick
+) -> Floats:
     positions = np.arange(len(x))
     q, k, v = project(norm(x), weights, positions, rope)
     for tile in pieces(len(x), TILE):
+        tick()
         rows = positions[tile]
         keys = layer.keys(rows, len(x))
         q[tile], _ = attend(layer, q[tile], k, v, rows, keys, keys)  # the output replaces q
@@ -93,7 +102,13 @@ def attention(layer: Attention, x: Floats, weights: Floats, rope: float | None) 
 
 
 def attention_backward(
-    layer: Attention, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats
+    layer: Attention,
+    x: Floats,
+    weights: Floats,
+    rope: float | None,
+    rows: Ints,
+    g: Floats,
+    tick: Tick,
 ) -> tuple[Ints, Floats]:
     """With p = softmax(s): dv = pᵀg, ds = p·(g·v - g·o), dq = ds·k, dk = dsᵀq."""
     cuts = np.flatnonzero(np.diff(rows // TILE)) + 1
@@ -105,6 +120,7 @@ def attention_backward(
     (q, k, v), (wq, wk, wv) = project(norm(x[cols]), weights, cols, rope), weights
     du = np.zeros((len(cols), D, D))
     for at, go in tiles:
+        tick()
         keys = layer.keys(at, len(x))
         own, slots = cols.searchsorted(at), cols.searchsorted(keys)
         o, total = attend(layer, q[own], k, v, at, keys, slots)
@@ -137,19 +153,24 @@ def linear_backward(
     return cols, layer.mix(dh[::-1])[::-1]
 
 
-def forward(layer: Layer, x: Floats, weights: Floats, rope: float | None = None) -> Floats:
+def forward(
+    layer: Layer, x: Floats, weights: Floats, rope: float | None = None, tick: Tick = int
+) -> Floats:
     """One layer's output, at every position."""
     if isinstance(layer, Attention):
-        return x + attention(layer, x, weights, rope)
-    return x + linear(layer, x, weights)
+        y = attention(layer, x, weights, rope, tick)
+    else:
+        y = linear(layer, x, weights)
+    y += x
+    return y
 
 
 def backward(
-    layer: Layer, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats
+    layer: Layer, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats, tick: Tick
 ) -> tuple[Ints, Floats]:
     """The gradient at a layer's input x, from the gradient at its output."""
     if isinstance(layer, Attention):
-        cols, dx = attention_backward(layer, x, weights, rope, rows, g)
+        cols, dx = attention_backward(layer, x, weights, rope, rows, g, tick)
     else:
         cols, dx = linear_backward(layer, weights, rows, g)
     for block in pieces(len(cols), BLOCK):
@@ -160,24 +181,31 @@ def backward(
     return cols[live], dx[live]
 
 
-def jacobian(
+def gradients(
     stack: Sequence[Layer],
     x: Floats,
     weights: Floats,
     i: int,
     rope: float | None = None,
     progress: Callable[[str], object] = len,
-) -> tuple[Ints, Floats]:
-    """The positions j where d output[i] / d x[j] is not all zero, and those 16x16 blocks."""
+) -> Iterator[tuple[Ints, Floats]]:
+    """The rows and g of output i at each layer's input, from the top layer down."""
     xs = [x]
     for depth, layer in enumerate(stack):
-        progress(f"forward, layer {depth + 1} of {len(stack)}")
-        xs.append(forward(layer, xs[-1], weights[depth], rope))
+        (tick := partial(progress, f"forward, layer {depth + 1} of {len(stack)}"))()
+        xs.append(forward(layer, xs[-1], weights[depth], rope, tick))
     rows, g = np.array([i]), np.eye(D)[None]
     for depth in reversed(range(len(stack))):
-        progress(f"backward, layer {depth + 1} of {len(stack)}")
-        rows, g = backward(stack[depth], xs[depth], weights[depth], rope, rows, g)
-    return rows, g
+        (tick := partial(progress, f"backward, layer {depth + 1} of {len(stack)}"))()
+        rows, g = backward(stack[depth], xs[depth], weights[depth], rope, rows, g, tick)
+        yield rows, g
+
+
+def jacobian(
+    stack: Sequence[Layer], x: Floats, weights: Floats, i: int, rope: float | None = None
+) -> tuple[Ints, Floats]:
+    """The positions j where d output[i] / d x[j] is not all zero, and those 16x16 blocks."""
+    return deque(gradients(stack, x, weights, i, rope), maxlen=1).pop()
 
 
 def frobenius(n: int, rows: Ints, g: Floats) -> Floats:

@@ -8,11 +8,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .blackbox import BlackBox, Function
-from .display import intervals
-from .exact import support
-from .intervals import Bools, Floats, Ints, holds, runs
-from .layers import (
+from ..core.exact import support
+from ..core.intervals import Bools, Floats, Ints, holds, runs
+from ..core.layers import (
     MAX_CONTEXT,
     MAX_SCATTERED,
     Chunk,
@@ -24,8 +22,9 @@ from .layers import (
     checked,
     scattered,
 )
-from .plan import least, sinks
-from .text import show
+from ..core.plan import least, sinks
+from ..read.text import intervals, show
+from .blackbox import BlackBox, Function
 
 # A gap is a fault if the move due next to it is this many times rounding: in most gaps, or in one.
 USUALLY, EVER = 16, 1e4

@@ -4,9 +4,11 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import fields
+from fractions import Fraction
 from typing import get_args
 
-from .layers import MAX_DEPTH, Causal, Layer, Mask, whole
+from ..core.intervals import Spans
+from ..core.layers import MAX_DEPTH, Causal, Layer, Mask, whole
 
 KINDS = {kind.__name__.lower(): kind for kind in get_args(Causal)}
 MAX_TEXT = 500_000
@@ -14,20 +16,31 @@ EXAMPLE = "as in 'window(8)*4, full'"
 UNITS = {"": 1, "k": 2**10, "m": 2**20}
 
 
+def number(text: str) -> int:
+    """A whole number as people type it: 4096, 128k, 1.5M, 131,072 or 131_072."""
+    pattern = r"([-+]?(?:\d{1,3}(?:[, ]\d{3})+|\d+(?:_\d+)*|\d*\.\d+(?= ?[km]))) ?([km]?)"
+    found = len(text) < 100 and re.fullmatch(pattern, text.strip().lower())
+    value = Fraction(re.sub("[, _]", "", found[1])) * UNITS[found[2]] if found else None
+    if value is None or value.denominator != 1:
+        raise ValueError(f"{text!r:.40} is not a whole number like 4096 or 128k")
+    return int(value)
+
+
 def parse(text: str) -> list[Causal]:
     """The layers that stack text names. The text is parsed, never evaluated."""
     if not isinstance(text, str) or not 0 < len(text.strip()) <= MAX_TEXT:
         raise ValueError(f"stack text is 1 to {MAX_TEXT:,} characters, {EXAMPLE}")
-    source = " ".join(text.lower().split())
-    if grouped := re.search(r"(?<![*\w])\d+,\d{3}(?= ?[,)])", source):
+    typed = " ".join(text.split())
+    if grouped := re.search(r"(?i)(?<![*\w])\d+,\d{3}(?= ?[km]? ?[,)])", typed):
         raise ValueError(
             f"stack text: {grouped[0]} is one number or two; drop the comma, or name the argument"
         )
-    source = re.sub(r"\b(\d{1,15})([km])\b", lambda m: str(int(m[1]) * UNITS[m[2]]), source)
+    with_unit = r"(?i)(?<![\w.])[\d.][\d._]{0,99}(e[-+]?\d+)? ?[km]\b"
+    source = re.sub(with_unit, lambda found: str(number(found[0])), typed).lower()
     try:
         return _layers(ast.parse(source, mode="eval").body)
     except SyntaxError as error:
-        raise ValueError(f"stack text {source!r:.60}: {error.msg}; write it {EXAMPLE}") from None
+        raise ValueError(f"stack text {typed!r:.60}: {error.msg}; write it {EXAMPLE}") from None
     except (RecursionError, MemoryError):
         raise ValueError("stack text is nested too deeply") from None
 
@@ -108,3 +121,10 @@ def show(stack: Sequence[Layer]) -> str:
         parts.append(unit if times == 1 else f"{unit}*{times}")
         at += length * times
     return ", ".join(parts)
+
+
+def intervals(spans: Spans) -> str:
+    words = [f"[{lo}, {hi}]" for lo, hi in (spans if len(spans) <= 4 else spans[[0, 1, -1]])]
+    if len(spans) > 4:
+        words.insert(2, f"... {len(spans) - 3:,} more ...")
+    return " ".join(words) or "nothing"

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import blindband as bb
-from blindband.families import FAMILIES
-from blindband.tests.configs import CASES, ON, C, F, S, config
+from blindband.read.families import FAMILIES
+from blindband.tests.read.configs import CASES, ON, C, F, S, config
 
 pytestmark = pytest.mark.filterwarnings("error")
 DECODER = {"architectures": ["NovelForCausalLM"]}
@@ -67,6 +67,8 @@ def test_an_ignored_key_or_an_assumption_gets_a_note(keys, text, note):
         (config("smollm3", 3, 6, no_rope_layers=[0, 1], **ON), "no_rope_layers"),
         (config("jamba", 2, layer_types=[F, F]), "layer_types"),
         (config("gpt_neo", attention_types=[[["local"], 10**10]]), "attention_types"),
+        (config("gpt_neo", attention_types=[[["local"], -(10**30)]]), "attention_types"),
+        (config("gpt_neo", attention_types=[[["local"], -1e30]]), "attention_types"),
     ],
 )
 def test_a_refusal_names_the_key_and_points_to_stack_text(keys, cause):

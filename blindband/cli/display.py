@@ -1,4 +1,4 @@
-"""Results put into words: intervals, strips, strengths and tables, as plain ASCII."""
+"""Results put into words: strips, strengths and tables, as plain ASCII."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .intervals import Spans, size
-from .layers import TINY
-from .measure import FADED, Measured
+from ..core.intervals import Spans, size
+from ..core.layers import TINY
+from ..core.measure import FADED, Measured
+from ..read.text import intervals
 
 CELLS, SHADES = 64, ".:-=+*#%@"
-
-
-def intervals(spans: Spans) -> str:
-    words = [f"[{lo}, {hi}]" for lo, hi in (spans if len(spans) <= 4 else spans[[0, 1, -1]])]
-    if len(spans) > 4:
-        words.insert(2, f"... {len(spans) - 3:,} more ...")
-    return " ".join(words) or "nothing"
 
 
 def strip(exact: Spans, i: int, measured: Measured | None) -> str:

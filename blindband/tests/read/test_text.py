@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import blindband as bb
+from blindband.read.text import show
 from blindband.tests import oracle
-from blindband.text import show
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,7 @@ from blindband.text import show
         " ( Window( 1024 ) * 5 ,\n FULL() ) * 2, ",
         "2*[5*window(w=1k, stride=None), full]",
         "(window(1_024, 0)*5,full)*2",
+        "(window(1.0 K)*5,full)*2",
     ],
 )
 def test_spelling_does_not_matter(text):
@@ -29,6 +30,10 @@ def test_spelling_does_not_matter(text):
 )
 def test_a_stack_prints_back_with_its_repeats_folded(text):
     assert show(bb.parse(text)) == text
+
+
+def test_a_fraction_of_a_unit_is_read_as_flags_read_it():
+    assert bb.parse("window(1.5k), chunk(.5M)") == [bb.Window(1536), bb.Chunk(2**19)]
 
 
 def test_a_printed_stack_parses_to_itself():
@@ -49,6 +54,10 @@ def test_a_printed_stack_parses_to_itself():
         ("window(8, sinks=1, sinks=2)", "twice|repeated"),
         ("window(8", "never closed"),
         ("window(8,192)", "one number or two"),
+        ("window(1.3k)", "'1.3k' is not a whole number"),
+        ("window(1e3k)", "'1e3k' is not a whole number"),
+        ("window(1,024k)", "one number or two"),
+        ("Window(4k", "'Window.4k'"),
         ("window(-8)", "from 1"),
         ("window(2**3)", "expected a number"),
         ("full*0", "repeat count"),

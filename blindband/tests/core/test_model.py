@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband import exact, model
-from blindband.measure import judged
+import closure
+import reachable
+from blindband.core import model
+from blindband.core.measure import judged
 from blindband.tests import oracle
 
 
@@ -72,26 +74,74 @@ def test_an_edge_too_faint_to_square_is_still_found():
     assert influence[27] ** 2 == 0.0
 
 
-def verdict(stack, values):
-    n = len(values)
-    return judged(values, stack, exact.support(stack, n, n - 1), n - 1)
+def test_the_tiled_jacobian_equals_the_lessons_dense_one():
+    rng, seen = np.random.default_rng(3), set()
+    for seed in range(40):
+        n = int(rng.integers(model.TILE + 1, 3 * model.TILE if seed % 8 else 2 * model.BLOCK))
+        stack = oracle.random_stack(rng, n, [kind for kind in oracle.KINDS if kind != "conv"])
+        seen |= set(map(type, stack))
+        dense = [
+            closure.ssm(x.a) if isinstance(x, bb.SSM) else reachable.attention(oracle.mask(x, n))
+            for x in stack
+        ]
+        expected = reachable.influence(dense, n, seed)
+        np.testing.assert_allclose(bb.influence(stack, n, seed=seed), expected, rtol=1e-12)
+    assert seen == {bb.Window, bb.Full, bb.Chunk, bb.SSM, bb.Mask}
+
+
+def test_keys_covers_all_that_allows_permits_and_allows_is_the_definition():
+    rng, n = np.random.default_rng(4), 150
+    kinds = [kind for kind in oracle.KINDS if kind not in ("conv", "ssm")]
+    for _ in range(200):
+        (layer,) = oracle.random_stack(rng, n, kinds, deepest=1)
+        allowed = layer.allows(np.arange(n)[:, None], np.arange(n))
+        scattered = np.unique(rng.integers(n, size=rng.integers(1, 20)))
+        for rows in (np.array([0]), scattered, np.arange(n)[scattered[0] :][: model.TILE]):
+            assert set(np.flatnonzero(allowed[rows].any(axis=0))) <= set(layer.keys(rows, n))
+        assert (allowed == oracle.mask(layer, n)).all()
+
+
+def levels(stack, n):
+    found = model.gradients(stack, *model.draw(len(stack), n, 0), n - 1)
+    return [model.frobenius(n, *level) for level in found]
 
 
 @pytest.mark.parametrize(
-    "text", ["ssm(0.1)", "ssm(0.6)*20", "ssm(1e-200)", "ssm(0.1), window(8, sinks=4)"]
+    "text",
+    ["ssm(0.1)", "ssm(0.6)*20", "ssm(1e-200)", "ssm(0.1), window(8, sinks=4)", "window(2)*400"],
 )
 def test_what_fades_out_of_float64_is_underflow_and_no_false_floor(text):
-    stack = bb.parse(text)
-    values = bb.influence(stack, 1700)
-    found = verdict(stack, values)
+    stack, n = bb.parse(text), 400 if "400" in text else 1700
+    found = judged(levels(stack, n), stack, n, n - 1)
     assert len(found.underflow) == 1 and not len(found.disputed)
-    assert values[10] == 0.0
+    assert found.values[10] == 0.0
+
+
+def test_steep_recurrences_among_other_layers_never_make_a_disagreement():
+    rng, faint = np.random.default_rng(5), 0
+    for _ in range(100):
+        stack = oracle.random_stack(rng, 150)
+        stack.insert(rng.integers(len(stack) + 1), bb.SSM(10 ** -rng.uniform(1, 40)))
+        found = judged(levels(stack, 150), stack, 150, 149)
+        assert not len(found.disputed), stack
+        faint += len(found.underflow) > 0
+    assert faint > 50
 
 
 def test_any_other_zero_and_any_stray_value_is_a_disagreement():
     stack = [bb.Window(8, sinks=4)] * 8
-    values = bb.influence(stack, 256)
-    values[[2, 100, 199]] = 0.0, 5e-324, 0.0
-    found = verdict(stack, values)
+    values = levels(stack, 256)
+    values[-1][[2, 100, 199]] = 0.0, 5e-324, 0.0
+    found = judged(values, stack, 256, 255)
     assert found.disputed.tolist() == [[2, 2], [100, 100], [199, 199]]
     assert not len(found.underflow)
+
+
+def test_a_zero_that_the_decay_cannot_explain_is_a_disagreement_beside_true_underflow():
+    stack = bb.parse("conv(1), ssm(0.1)")
+    values = levels(stack, 512)
+    for level in values:
+        level[:300] = 0.0  # 0.1^211 is far above float64's floor
+    found = judged(values, stack, 512, 511)
+    ((first, last),) = found.disputed
+    assert 230 <= first <= 232 and last == 299 and found.underflow.tolist() == [[0, first - 1]]

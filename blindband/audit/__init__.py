@@ -1,0 +1,1 @@
+"""Black boxes held against a stack: functions, kernels and whole models."""

@@ -1,0 +1,1 @@
+"""The two commands: flags in; text, JSON and plots out."""

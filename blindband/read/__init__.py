@@ -1,0 +1,1 @@
+"""Stack text and config files, read into layers."""
