@@ -1,7 +1,10 @@
 """Which inputs can reach output i? The names in __all__ are the whole public interface."""
 
 from .audit.blackbox import probe
+from .audit.kernel import assert_kernel
+from .audit.model import assert_model
 from .audit.reach import assert_reach
+from .audit.weights import probe_kernel
 from .core.exact import reach
 from .core.layers import SSM, Chunk, Conv, Full, Mask, Window
 from .core.model import influence
@@ -9,4 +12,5 @@ from .read.config import from_config
 from .read.text import parse
 
 __all__ = ["SSM", "Chunk", "Conv", "Full", "Mask", "Window"]
-__all__ += ["assert_reach", "from_config", "influence", "parse", "probe", "reach"]
+__all__ += ["from_config", "influence", "parse", "reach"]
+__all__ += ["assert_kernel", "assert_model", "assert_reach", "probe", "probe_kernel"]

@@ -1,29 +1,32 @@
 """The probed route: replace one input of a black box, and see which outputs move."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from ..core.arrays import Array, host, is_from, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
 from ..core.layers import whole
+from .faults import segment_ids
 
-Function = Callable[[Any], ArrayLike]
+Function = Callable[[Any], Array]
 MAX_PROBED = 2**30  # outputs x inputs tried
 MAX_SQUARE = 2**18
 
 
-def chosen(inputs: Iterable[int] | None, n: int, outputs: int) -> Ints:
+def chosen(inputs: Iterable[int] | None, n: int, outputs: int, limit: int = MAX_PROBED) -> Ints:
     """The positions to try, sorted. Too many are refused before they are listed."""
-    name, most = "outputs x inputs tried (see inputs=)", MAX_PROBED // outputs
+    name, most = "outputs x inputs tried (see inputs=)", limit // outputs
     given = range(n) if inputs is None else inputs if isinstance(inputs, Iterable) else []
     tried = set[int]()
     for j in given:
         tried.add(whole("each of inputs", j, -n, n - 1) % n)
         if len(tried) > most:
-            raise ValueError(f"{name} must be {MAX_PROBED:,} at most: try {most:,} inputs or fewer")
+            raise ValueError(f"{name} must be {limit:,} at most: try {most:,} inputs or fewer")
     if not tried:
         raise ValueError("inputs must list at least one position")
     return np.array(sorted(tried))
@@ -33,9 +36,17 @@ class BlackBox:
     """f and its input, with the positions to try."""
 
     def __init__(
-        self, f: Function, x: ArrayLike, atol: float, inputs: Iterable[int] | None
+        self,
+        f: Function,
+        x: Array,
+        atol: float,
+        inputs: Iterable[int] | None,
+        segments: Array = None,
     ) -> None:
-        self.f, self.x, self.atol = f, np.asarray(x), atol
+        if isinstance(x, tuple) and any(len(getattr(part, "shape", ())) > 1 for part in x):
+            raise ValueError("x is a tuple, not one array; for q, k and v, use assert_kernel")
+        self.f, self.x, self.atol = f, host(x), atol
+        self.template = x if is_from("torch", x) or is_from("jax", x) else None
         if not callable(f) or not (isinstance(atol, Real) and 0 <= atol < np.inf):
             raise ValueError("f must be a function, and atol a number of 0 or more")
         if not np.can_cast(self.x.dtype, np.clongdouble) or not np.isfinite(self.x).all():
@@ -49,13 +60,27 @@ class BlackBox:
         n = len(self.x)
         self.n: int = n
         self.inputs: Ints = chosen(inputs, n, n)
+        self.segments: Ints = segment_ids(segments, n)
         self.ids: bool = self.x.dtype.kind in "biu"
         self.rng: np.random.Generator = np.random.default_rng(0)
         self.bits: int = 0  # every significand bit that an output has used
 
+    def _call(self, x: NDArray[Any]) -> NDArray[Any]:
+        """f gets the kind of array that x was, unless it turns out to take only NumPy's."""
+        if self.template is None:
+            return host(self.f(x))
+        try:
+            with no_grad(self.template):
+                return host(self.f(like(self.template, x)))
+        except Exception:
+            with suppress(Exception):
+                y, self.template = host(self.f(x)), None
+                return y
+            raise
+
     def output(self, x: NDArray[Any]) -> Floats:
         """f(x) as a float64 copy of shape (n, features)."""
-        y = np.asarray(self.f(x))
+        y = self._call(x)
         if y.shape[:1] != (self.n,) or not y.size or not np.can_cast(y.dtype, np.clongdouble):
             raise ValueError(
                 f"f must return one array of numbers, of length {self.n} like x, with positions"
@@ -63,8 +88,9 @@ class BlackBox:
             )
         wide = np.complex128 if y.dtype.kind == "c" else np.float64
         out = np.array(y, dtype=wide, order="C").reshape(self.n, -1).view(np.float64)
+        out[self.segments < 0] = 0.0
         if not np.isfinite(out).all():
-            raise ValueError("f returned NaN or infinity; is a row of its mask empty?")
+            raise ValueError("f returned NaN or infinity; is that padding? See segments=")
         if (out != out.round()).any():  # whole numbers say nothing about precision
             self.bits |= int(np.bitwise_or.reduce(out.view(np.uint64), axis=None))
         return out
@@ -120,9 +146,7 @@ class BlackBox:
         return across
 
 
-def probe(
-    f: Function, x: ArrayLike, atol: float = 0.0, inputs: Iterable[int] | None = None
-) -> Bools:
+def probe(f: Function, x: Array, atol: float = 0.0, inputs: Iterable[int] | None = None) -> Bools:
     """[i, j] says that output i moved by more than atol with input j; False for any j not tried."""
     box = BlackBox(f, x, atol, inputs)
     whole("for an (n, n) result, the length of x", box.n, most=MAX_SQUARE)

@@ -8,14 +8,15 @@ planner         last_reader(j)    the last position that reads j, sinks and stri
                 price(n)          scores over n positions, and keys cached at the last
 """
 
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from .arrays import Array, Rule, host, ruled
 from .intervals import Bools, Floats, Ints, Spans, holds, runs, span, union
 
 MAX_DEPTH = 10_000
@@ -218,21 +219,30 @@ class Conv:
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """i reads what a boolean (n, n) array, or rule(b, h, q, kv) in any head, allows."""
+    """i reads what a boolean array or a rule(b, h, q, kv) allows, in any head.
 
-    rule: ArrayLike | Callable[[Any, Any, Any, Any], Any]
+    An array has shape (n, n), or (batch, heads, n, n), where any batch row counts too.
+    """
+
+    rule: Array | Rule
     heads: int = 1
 
     def __post_init__(self) -> None:
         _check(self, heads=1)
         if not callable(self.rule):
-            array = np.asarray(self.rule)
-            if array.dtype != bool or array.ndim != 2 or len(array) != array.shape[1]:
+            array = host(self.rule)
+            if array.dtype != bool or array.ndim not in (2, 4) or len({*array.shape[-2:]}) > 1:
                 raise ValueError(
-                    "a Mask takes a rule or a boolean (n, n) array, True where a query may read"
-                    f" a key, not {array.dtype} of shape {array.shape}"
+                    "a Mask takes a rule, such as a BlockMask's mask_mod, or a boolean (n, n) or"
+                    " (batch, heads, n, n) array, True where a query may read a key;"
+                    f" not {array.dtype} of shape {array.shape}"
                 )
             object.__setattr__(self, "rule", array)
+            object.__setattr__(self, "heads", array.shape[1] if array.ndim == 4 else self.heads)
+
+    @property
+    def batch(self) -> int:
+        return 1 if callable(self.rule) or self.rule.ndim == 2 else len(self.rule)
 
     def reads(self, spans: Spans, n: int) -> Spans:
         positions = np.arange(n)
@@ -245,18 +255,25 @@ class Mask:
         return runs(read)
 
     def allows(self, q: Ints, k: Ints) -> Bools:
-        if not callable(self.rule):
-            return np.asarray(self.rule)[q[:, 0]][:, k]
         allowed = np.zeros((len(q), len(k)), dtype=bool)
-        for head in np.arange(self.heads):
-            try:
-                allowed |= np.asarray(self.rule(np.int64(0), head, q, k[None, :]))
-            except Exception as error:
-                raise ValueError(
-                    "a Mask's rule(b, h, q, kv) must turn NumPy index arrays into booleans,"
-                    f" with & | ~ for and, or, not: {error}"
-                ) from error
+        for b, h in np.ndindex(self.batch, self.heads):
+            allowed |= self.head(b, h, q, k)
         return allowed
+
+    def head(self, b: int, h: int, q: Ints, k: Ints) -> Bools:
+        """What one head of one batch row allows."""
+        if callable(self.rule):
+            return ruled(self.rule, b, h, q, k)
+        array = self.rule[b % self.batch, h % self.heads] if self.rule.ndim == 4 else self.rule
+        return np.asarray(array[q[:, 0]][:, k])
+
+    def varies(self, n: int, i: int, others: Iterable[tuple[int, int]]) -> bool:
+        """Whether any of these (b, h) differs from (0, 0), at query i or a few others."""
+        q, k = np.append(np.linspace(0, n - 1, 7, dtype=np.int64), i)[:, None], np.arange(n)
+        first = self.head(0, 0, q, k)
+        with suppress(ValueError):  # past the end of a table that the rule has captured
+            return any(not np.array_equal(self.head(b, h, q, k), first) for b, h in others)
+        return False
 
     def keys(self, rows: Ints, n: int) -> Ints:
         positions = np.arange(n)
@@ -278,20 +295,32 @@ def all_to_all(stack: Iterable[Layer]) -> bool:
     return any(not isinstance(x, Mask) and x.last_reader(0) == FOREVER for x in stack)
 
 
-def checked(stack: Iterable[Layer], context: int, position: int) -> tuple[list[Layer], int, int]:
-    """The arguments that every route takes, validated, with position counted from 0."""
+def listed(stack: Iterable[Layer]) -> list[Layer]:
     if isinstance(stack, str) or not isinstance(stack, Iterable):
         raise ValueError("a stack is a list of layers, such as [Window(8)] or parse('window(8)')")
     layers = list(stack)
     whole("the number of layers", len(layers), most=MAX_DEPTH)
-    n = whole("context", context)
     for layer in layers:
         if not isinstance(layer, Layer):
             raise ValueError(f"a stack holds layers, such as Full(), not {layer!r:.60}")
-        if isinstance(layer, Mask):
-            whole("with a Mask, context", n, most=MAX_MASKED)
-            if isinstance(layer.rule, np.ndarray) and len(layer.rule) != n:
-                raise ValueError(f"a Mask has shape {layer.rule.shape}, but the context is {n}")
+    return layers
+
+
+def checked(
+    stack: Iterable[Layer], context: int, position: int, batched: bool = False
+) -> tuple[list[Layer], int, int]:
+    """The arguments that every route takes, validated, with position counted from 0."""
+    layers, n = listed(stack), whole("context", context)
     if scattered(layers):
         whole("with strides or dilations, context", n, most=MAX_SCATTERED)
-    return layers, n, whole("position", position, -n, n - 1) % n
+    i = whole("position", position, -n, n - 1) % n
+    for mask in {layer for layer in layers if isinstance(layer, Mask)}:
+        whole("with a Mask, context", n, most=MAX_MASKED)
+        if not callable(mask.rule):
+            if mask.rule.shape[-1] != n:
+                raise ValueError(f"a Mask has shape {mask.rule.shape}, but the context is {n}")
+        elif mask.heads == 1 and mask.varies(n, i, ((0, h) for h in range(1, 128))):
+            warnings.warn("a Mask's rule depends on h, but heads=1: pass heads=H", stacklevel=3)
+        elif not batched and mask.varies(n, i, ((b, 0) for b in range(1, 8))):
+            warnings.warn("a Mask's rule depends on b; this is for batch row 0", stacklevel=3)
+    return layers, n, i

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from blindband.tests.pages import ROOT, blocks
+from blindband.tests.pages import ROOT, blocks, examples, run_example
 
 
 def test_the_output_in_the_docs_is_what_the_commands_print(run):
@@ -17,11 +17,9 @@ def test_the_output_in_the_docs_is_what_the_commands_print(run):
         assert status == 0 and re.fullmatch(pattern, out), f"{command} now prints\n{out}"
 
 
-def test_the_audit_in_the_readme_fails_as_shown():
-    (example,) = [block for block in blocks("python") if "meant to be" in block]
-    with pytest.raises(AssertionError) as caught:
-        exec(example, {})
-    assert f"AssertionError: {caught.value}\n" in blocks("text")
+@pytest.mark.parametrize("code", examples(with_peers=False), ids=lambda code: code[-30:])
+def test_the_examples_in_the_docs_run_as_shown(code):
+    run_example(code)
 
 
 def test_the_table_of_models_is_what_the_script_finds(ask):

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -41,6 +43,26 @@ def test_a_longformer_rule_reads_both_sides_and_relays_through_its_global_token(
 def test_a_rule_allows_what_any_head_allows():
     layer = bb.Mask(lambda b, h, q, kv: q - kv == 2 * (h + 1), heads=2)
     assert bb.reach([layer], 10) == [(5, 5), (7, 7), (9, 9)]
+
+
+def test_a_rule_that_depends_on_the_head_or_the_batch_row_is_not_read_in_silence():
+    def by_head(b, h, q, kv):
+        return (kv <= q) & (q - kv < np.array([2, 2, 2, 16])[h])
+
+    assert bb.reach([bb.Mask(by_head, heads=4)], 64) == [(48, 63)]
+    with pytest.warns(UserWarning, match="depends on h.*heads=H"):
+        bb.reach([bb.Mask(by_head)], 64)
+    with pytest.warns(UserWarning, match="depends on b"):
+        bb.reach([bb.Mask(lambda b, h, q, kv: q - kv == b)], 64)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert bb.reach([bb.Mask(lambda b, h, q, kv: kv < np.array([3])[b])], 9) == [(0, 2), (8, 8)]
+
+
+def test_a_4d_mask_allows_what_any_batch_row_or_head_allows():
+    array = np.zeros((2, 3, 8, 8), dtype=bool)
+    array[1, 0, 7, 2] = array[0, 2, 7, 4] = True
+    assert bb.reach([bb.Mask(array)], 8) == [(2, 2), (4, 4), (7, 7)]
 
 
 @pytest.mark.parametrize(

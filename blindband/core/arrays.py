@@ -1,0 +1,87 @@
+"""Other libraries' arrays, to NumPy and back. None is imported here until its user has done so."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .intervals import Bools, Ints
+
+Array = Any  # NumPy's, PyTorch's or JAX's
+Rule = Callable[[Any, Any, Any, Any], Any]
+
+
+def is_from(library: str, thing: object) -> bool:
+    name = {"torch": "Tensor", "jax": "Array", "transformers": "PreTrainedModel"}[library]
+    return isinstance(thing, getattr(sys.modules.get(library), name, ()))
+
+
+def host(array: Array) -> NDArray[Any]:
+    """The values in NumPy. Floats that NumPy lacks, such as bfloat16, become float32."""
+    if is_from("torch", array):
+        narrow = array.is_floating_point() and array.element_size() < 4
+        array = (array.float() if narrow else array).numpy(force=True)
+    values = np.asarray(array)
+    return values.astype(np.float32) if values.dtype.name.startswith(("bf", "float8")) else values
+
+
+def like(template: Array, values: NDArray[Any]) -> Array:
+    """A new array of these values, in the template's library, type, layout and device."""
+    if is_from("torch", template):
+        torch = sys.modules["torch"]
+        return torch.empty_like(template).copy_(torch.from_numpy(np.ascontiguousarray(values)))
+    own = values.astype(template.dtype)
+    return (
+        sys.modules["jax"].device_put(own, template.sharding) if is_from("jax", template) else own
+    )
+
+
+def finfo(array: Array) -> Any:
+    """The limits of an array's float type."""
+    library = "torch" if is_from("torch", array) else "ml_dtypes"  # JAX's bfloat16 comes from there
+    return sys.modules.get(library, np).finfo(array.dtype)
+
+
+def no_grad(array: Array) -> AbstractContextManager[Any]:
+    return sys.modules["torch"].no_grad() if is_from("torch", array) else nullcontext()
+
+
+def _on_tensors(rule: Rule, b: int, h: int, q: Ints, k: Ints) -> Array:
+    """Call a rule as FlexAttention does, with whatever it has captured copied to the CPU."""
+    import torch
+    from torch.nn.attention.flex_attention import create_mask
+    from torch.utils._pytree import tree_map_only
+
+    class OnCpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, f: Any, _: Any, args: Any = (), options: Any = None) -> Any:
+            args, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, options or {}))
+            return f(*args, **options)
+
+    rows, keys = torch.tensor(q[:, 0]), torch.tensor(k)
+
+    def chosen(row: Any, head: Any, i: Any, j: Any) -> Any:
+        with OnCpu():
+            return rule(row + b, head + h, rows[i], keys[j])
+
+    return create_mask(chosen, 1, 1, len(rows), len(keys), "cpu")[0, 0]
+
+
+def ruled(rule: Rule, b: int, h: int, q: Ints, k: Ints) -> Bools:
+    """A FlexAttention-style rule's answers, for a column of queries and a row of keys."""
+    allowed = np.zeros((len(q), len(k)), dtype=bool)
+    try:
+        try:
+            allowed |= host(rule(np.int64(b), np.int64(h), q, k[None, :]))
+        except Exception:
+            if "torch" not in sys.modules:
+                raise
+            allowed |= host(_on_tensors(rule, b, h, q, k))
+    except Exception as error:
+        raise ValueError(
+            "a Mask's rule(b, h, q, kv) must turn NumPy or torch indices into booleans,"
+            f" with & | ~ for and, or, not: {error}"
+        ) from error
+    return allowed

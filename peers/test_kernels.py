@@ -1,0 +1,147 @@
+"""The audit, on attention that nobody here wrote."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import (
+    and_masks,
+    create_block_mask,
+    create_mask,
+    flex_attention,
+    noop_mask,
+    or_masks,
+)
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import blindband as bb
+from blindband.tests.pages import examples, run_example
+
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:flex_attention called without", "ignore::DeprecationWarning:torch"
+)
+DOCUMENT, WINDOWS = torch.arange(64) // 24, torch.tensor([2, 4, 8, 16])
+
+
+def arrays(n=64, queries=None, groups=4, batch=1, width=16, dtype=torch.float32):
+    torch.manual_seed(0)
+    kv = torch.randn(2, batch, n, groups, width).transpose(2, 3).to(dtype)
+    return torch.randn(batch, 4, queries or n, width).to(dtype).requires_grad_(), *kv
+
+
+def causal(b, h, q, kv):
+    return kv <= q
+
+
+def streaming(b, h, q, kv):
+    return (kv <= q) & ((q - kv < 8) | (kv < 4))
+
+
+RULES = {
+    "streaming": streaming,
+    "noop": noop_mask,
+    "and_masks": and_masks(causal, lambda b, h, q, kv: DOCUMENT[q] == DOCUMENT[kv]),
+    "or_masks": or_masks(causal, lambda b, h, q, kv: kv < 5),
+    "torch calls": lambda b, h, q, kv: torch.abs(q - kv).clamp(max=9) <= 3,
+    "by head": lambda b, h, q, kv: (kv <= q) & (q - kv < WINDOWS[h]),
+    "by batch row": lambda b, h, q, kv: kv < torch.tensor([9, 30])[b],
+}
+
+
+@pytest.mark.parametrize("example", examples(with_peers=True), ids=lambda code: code[-30:])
+def test_the_examples_in_the_docs_run_as_shown(example):
+    run_example(example)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_sdpa_follows_its_mask_in_any_float_type(dtype):
+    mask, given = (
+        create_mask(streaming, 1, 1, 64, 64, "cpu"),
+        arrays(groups=2, batch=2, dtype=dtype),
+    )
+    before = [x.clone() for x in given]
+
+    def kernel(q, k, v):
+        assert k.dtype == dtype and k.stride() == given[1].stride()
+        return sdpa(q, k, v, attn_mask=mask, enable_gqa=True)
+
+    for layer in (bb.Window(8, sinks=4), bb.Mask(mask), bb.Mask(mask[0, 0])):
+        bb.assert_kernel(kernel, *given, layer)
+    with pytest.raises(AssertionError, match=r"as window\(8, sinks=4\), expected window\(9"):
+        bb.assert_kernel(kernel, *given, bb.Window(9, sinks=4))
+    assert all(map(torch.equal, given, before))
+
+
+def test_sdpa_aligns_a_short_query_top_left():
+    with pytest.raises(AssertionError, match="top-left"):
+        bb.assert_kernel(lambda *x: sdpa(*x, is_causal=True), *arrays(queries=4), bb.Full())
+
+
+def test_a_window_of_4096_is_read_whole_in_36_calls_in_bfloat16():
+    q, k = torch.arange(4608)[:, None], torch.arange(4608)
+    mask, calls = (k <= q) & (q - k < 4096), []
+    given = [x[:, :1] for x in arrays(4608, width=128, dtype=torch.bfloat16)]
+    weights = bb.probe_kernel(lambda *x: calls.append(1) or sdpa(*x, attn_mask=mask), *given)
+    assert len(calls) == 36 and ((weights[0, 0] != 0) == mask.numpy()).all()
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_one_rule_serves_flex_attention_and_mask(name):
+    mask = create_block_mask(RULES[name], 2, 4, 64, 64, device="cpu")
+
+    def kernel(q, k, v):
+        return flex_attention(q, k, v, block_mask=mask)
+
+    bb.assert_kernel(kernel, *arrays(batch=2), bb.Mask(RULES[name], heads=4))
+    with pytest.raises(AssertionError):
+        bb.assert_kernel(kernel, *arrays(batch=2), bb.Window(8))
+
+
+def test_a_torch_rule_that_depends_on_the_head_gives_no_false_blind_in_silence():
+    assert bb.reach([bb.Mask(RULES["by head"], heads=4)], 64) == [(48, 63)]
+    with pytest.warns(UserWarning, match="depends on h"):
+        bb.reach([bb.Mask(RULES["by head"])], 64)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_compiled_flex_attention_with_a_soft_cap_and_a_bias(dtype):
+    mask, compiled = (
+        create_block_mask(streaming, 1, 1, 256, 256, "cpu"),
+        torch.compile(flex_attention, dynamic=False),
+    )
+
+    def scores(s, b, h, q, kv):
+        return 20 * torch.tanh(s / 20) - (q - kv) / 64
+
+    def kernel(q, k, v):
+        return compiled(q, k, v, scores, block_mask=mask)
+
+    bb.assert_kernel(kernel, *arrays(256, width=64, dtype=dtype), bb.Window(8, sinks=4))
+    with pytest.raises(AssertionError, match="extra past"):
+        bb.assert_kernel(kernel, *arrays(256, width=64, dtype=dtype), bb.Window(8, sinks=3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax_with_grouped_queries(dtype):
+    @jax.jit
+    def kernel(*given):
+        q, k, v = (x.swapaxes(1, 2) for x in given)
+        return jax.nn.dot_product_attention(q, k, v, local_window_size=(4, 0)).swapaxes(1, 2)
+
+    given = [jax.numpy.asarray(x.numpy(force=True), dtype) for x in arrays(groups=2, batch=2)]
+    bb.assert_kernel(kernel, *given, bb.Window(5))
+    with pytest.raises(AssertionError, match=r"behaves as window\(5\), expected window\(4\)"):
+        bb.assert_kernel(kernel, *given, bb.Window(4))
+
+
+def test_a_function_gets_the_kind_of_array_that_x_is_unless_it_takes_only_numpy():
+    x, full = torch.randn(12, 8), [bb.Full()]
+    for given in (x, x.double(), x.bfloat16()):
+        bb.assert_reach(lambda x, kind=given.dtype: x.to(kind).cumsum(dim=0), given, full)
+    bb.assert_reach(lambda x: x.at[0].mul(2).cumsum(0), jax.numpy.asarray(x.numpy()), full)
+    bb.assert_reach(lambda x: torch.from_numpy(x).cumsum(0), x, full)
+    with pytest.raises(IndexError):
+        bb.assert_reach(lambda x: x.cumsum(dim=5), x, full)
+    assert np.array_equal(
+        bb.probe(lambda x: x.roll(1, 0), torch.arange(4)), np.eye(4)[[3, 0, 1, 2]]
+    )
