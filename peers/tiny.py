@@ -35,6 +35,13 @@ EXTRA: dict[str, Keys] = {  # sizes that depend on one another, or have no defau
     "falcon_h1": {"mamba_d_head": 8},
     "ministral": {"head_dim": 16},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "dots1": {"n_shared_experts": 1},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "lfm2_moe": {"num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},
+    "xmod": {"default_language": "en_XX"},
     "gpt_neo": {"num_heads": 2},
     "mamba2": {"num_heads": 4},
     "zamba": {"attention_hidden_size": 64, "attention_head_dim": 32},
@@ -53,7 +60,9 @@ def shrunk(default: Keys) -> Keys:
         size = next((size for name, size in SIZES.items() if re.fullmatch(name, key)), None)
         if isinstance(value, dict) and key.endswith("_config") and "model_type" in value:
             keys[key] = shrunk(value)
-        elif size and (type(value) is int or re.search("_experts|key_value_heads", key)):
+        elif size and (
+            type(value) is int or re.search("_experts|key_value_heads|^intermediate", key)
+        ):
             keys[key] = size
     if "qk_rope_head_dim" in default:  # latent attention derives these
         keys = {key: x for key, x in keys.items() if key not in ("head_dim", "qk_head_dim")}
@@ -69,6 +78,7 @@ def config(keys: Keys) -> Any:
 
 def built(keys: Keys, seed: int = 0, head: bool = True, attention: str | None = "eager") -> Any:
     """With transformers' own initial weights."""
+    head &= type(config(keys)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if head else transformers.AutoModel
     with torch.device("meta"):
         size = auto.from_config(config(keys), attn_implementation=attention).num_parameters()
@@ -82,7 +92,10 @@ def stirred(model: Any) -> Any:
     """Some weights start at zero, which would hide a path, and some states forget too quickly."""
     for name, weight in model.named_parameters():
         slow = re.search(r"(A_log|dt_bias|dt_proj.bias|time_decay|recurrent_param)$", name)
-        torch.nn.init.normal_(weight, -2.0 if slow else 0.0, 0.01 if slow else 0.2)
+        if "sqk" in name:  # Dory's softmax is otherwise so sharp that it underflows
+            weight.data *= 0.2
+        else:
+            torch.nn.init.normal_(weight, -2.0 if slow else 0.0, 0.01 if slow else 0.2)
     return model.eval()
 
 

@@ -28,6 +28,7 @@ def experiment(args: Namespace, report: run.Report) -> None:
     text, band = show(stack), gaps(supports["none"], q.i)
     report.data.update(context=q.n, position=q.i, stack=text, blind=band, added={})
     report.say(f"{text}, context {q.n:,}: output {q.i} is blind to {intervals(band)}.")
+    report.say(*[q.doubt] * bool(q.doubt and len(band)))
     report.say(legend(q.i, measuring), "")
 
     # Put one more layer on top, and measure the influence of what was the band.
@@ -51,6 +52,8 @@ def experiment(args: Namespace, report: run.Report) -> None:
 
     report.data.update(kernel(report, ssm, band, q.i) if len(band) else NO_KERNEL)
     ways(report, stacks, q.n, q.i, size(band))
+    if q.unpriced:
+        run.note("the prices are too low: layers read as ssm or conv(1) also attend in this model")
     if args.plot:
         plot.draw(args.plot, f"Output {q.i} of {text}", curves, q.i, plan.sinks(stack))
 
@@ -85,21 +88,26 @@ def ways(report: run.Report, stacks: Stacks, n: int, i: int, width: int) -> None
     stack = stacks["none"]
     (depth, settled), w = run.closing_depth(report, stack, i), plan.closing_window(stack, i)
     report.data.update(closing_depth=depth, closing_window=w, ways={})
-    rows: list[list[object]] = [["way", "blind", "attention scores", "keys cached"]]
+    rows: list[list[object]] = [["way", "blind", "attention scores", "keys cached, peak"]]
 
-    def offer(key: str, name: str, price: tuple[int, int] | None, blind: int = 0) -> None:
-        report.data["ways"][key] = price and {"scores": price[0], "cached": price[1]}
-        rows.append([name, blind, *price] if price else [name, "-", "-", "-"])
+    def offer(key: str, name: str, layers: list[Causal] | None, deep: int | None = None) -> None:
+        if layers is None:
+            report.data["ways"][key] = None
+            rows.append([name, "-", "-", "-"])
+        else:
+            (scores, cached), peak = plan.price(layers, n, deep), plan.cached_peak(layers, n, deep)
+            report.data["ways"][key] = {"scores": scores, "cached": cached, "cached_peak": peak}
+            rows.append([name, width if key == "none" else 0, scores, peak])
 
-    offer("none", "as it is", plan.price(stack, n), width)
+    offer("none", "as it is", stack)
     if width:
         deeper = f"{depth:,} layers" if depth else "cannot work" if settled else "unknown"
-        offer("depth", f"more depth: {deeper}", plan.price(stack, n, depth) if depth else None)
-        wider = plan.price(plan.resized(stack, w), n) if w else None
+        offer("depth", f"more depth: {deeper}", stack if depth else None, depth)
+        wider = plan.resized(stack, w) if w else None
         offer("window", f"a wider window: {f'{w:,} keys' if w else 'cannot work'}", wider)
-        offer("full", "one full layer", plan.price(stacks["full"], n))
-        offer("ssm", "one SSM layer", plan.price(stacks["ssm"], n))
-    offer("all_full", "full in every layer", plan.price([Full()] * len(stack), n))
+        offer("full", "one full layer", stacks["full"])
+        offer("ssm", "one SSM layer", stacks["ssm"])
+    offer("all_full", "full in every layer", [Full()] * len(stack))
     report.say("", *table(rows))
     if depth and not width:
         layer = f"Layer {depth} of {len(stack)}, {show([stack[depth - 1]])},"

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.intervals import Spans, size
 from ..core.layers import TINY
-from ..core.measure import FADED, Measured
+from ..core.measure import FADED, Measured, distance_99
 from ..read.text import intervals
 
 CELLS, SHADES = 64, ".:-=+*#%@"
@@ -40,8 +40,7 @@ def profile(measured: Measured, sinks: int) -> tuple[dict[str, Any], list[str]]:
     """Where the influence lies, as JSON fields and as lines."""
     values, faint, n = measured.values, measured.underflow, len(measured.values)
     peak, share = int(values.argmax()), values[:sinks].sum() / values.sum()
-    rest = np.cumsum(values[sinks:][::-1])  # by distance from the output
-    within = int(rest.searchsorted(0.99 * rest[-1])) if len(rest) else 0
+    within = distance_99(values, sinks)
     facts = {"underflow": faint, "peak": peak, "sink_share": share, "distance_99": within}
     line = f"  peak    at {peak}"
     if peak == n - 1 and values[:-1].any():

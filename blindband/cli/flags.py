@@ -76,6 +76,8 @@ class Question:
     depths: list[int]
     n: int
     i: int
+    doubt: str  # what a band rests on, if the config's family is unknown
+    unpriced: bool
 
 
 def streamed(stack: Sequence[Causal], w: int | None, sinks: int | None) -> list[Causal]:
@@ -94,10 +96,10 @@ def streamed(stack: Sequence[Causal], w: int | None, sinks: int | None) -> list[
 
 def question(args: argparse.Namespace, depths: list[int] | None, usual: list[int]) -> Question:
     """`depths` is what the user asked for; `usual` applies to the built-in stack alone."""
-    n = 256
+    n, reading = 256, config.Reading([])
     if args.config is not None:
         file = config.load(args.config)
-        stack = config.from_config(file)
+        stack = (reading := config.read(file)).stack
         n = args.context or config.max_context(file) or 2**17
     elif args.stack is not None:
         stack = text.parse(args.stack)
@@ -110,4 +112,5 @@ def question(args: argparse.Namespace, depths: list[int] | None, usual: list[int
     model.check_options(args.seed, args.rope)
     if args.plot:
         plot.check(args.plot)
-    return Question(stack, depths, n, i)
+    doubt = reading.assumed and f"This band rests on an assumption. {reading.assumed}."
+    return Question(stack, depths, n, i, doubt, reading.unpriced)

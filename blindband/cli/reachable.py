@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core import plan
+from ..core import plan, stream
 from ..core.exact import direct, formula, support
 from ..core.intervals import gaps, size
-from ..core.layers import MAX_CONTEXT, MAX_SCATTERED, Causal, Window, all_to_all, scattered
+from ..core.layers import MAX_CONTEXT, MAX_SCATTERED, SSM, Causal, Window, all_to_all, scattered
 from ..read.text import intervals, show
 from . import flags, plot, run
 from .display import legend, profile, strip, table
@@ -53,23 +53,31 @@ def experiment(args: Namespace, report: run.Report) -> None:
 
         curves[name] = exact, measured
         report.say(f"{name:<9} {strip(exact, q.i, measured)}")
-        report.say(f"  support {routes}", f"  blind   {band}", *strength)
+        report.say(f"  support {routes}", f"  blind   {band}")
+        report.say(*[f"  {q.doubt}"] * bool(q.doubt and len(blind)), *strength)
         sets = {"support": exact, "blind": blind, "direct": direct(stack, q.n, q.i)}
-        report.data["depths"].append({"depth": len(stack), **sets, "measured": facts})
+        replay = stream.replay(exact, plan.sinks(stack), q.i)
+        report.data["depths"].append(
+            {"depth": len(stack), **sets, "replay": replay, "measured": facts}
+        )
 
     deepest = max(report.data["depths"], key=lambda row: row["depth"])
     outlook(report, q.stack[: deepest["depth"]], q.i, q.n, deepest)
+    if args.token is not None:
+        follow(report, q.stack[: deepest["depth"]], args.token)
     if args.plot:
         plot.draw(args.plot, f"Output {q.i} of {text}", curves, q.i, plan.sinks(q.stack))
 
 
 def outlook(report: run.Report, stack: list[Causal], i: int, n: int, row: dict[str, Any]) -> None:
     """Hold the depth and lengthen the context; then hold the context and add depth."""
-    near, reached = row["direct"], size(row["support"])
-    relayed = f"{reached - size(near):,} more positions by relay"
-    report.say(
-        "", f"At depth {len(stack)}, output {i} reads {intervals(near)} directly, {relayed}."
-    )
+    near, reached = direct([x for x in stack if not isinstance(x, SSM)], n, i), size(row["support"])
+    how = "through a recurrent state" if SSM in map(type, stack) else "by relay"
+    rest = f", and {reached - size(near):,} more positions {how}" * (reached > size(near))
+    report.say("", f"At depth {len(stack)}, output {i} reads {intervals(near)} directly{rest}.")
+    if row["replay"] + plan.sinks(stack) <= i:
+        kept = "the sinks and " * bool(plan.sinks(stack))
+        report.say(f"To recompute it exactly, replay {kept}the latest {row['replay']:,} tokens.")
 
     limit = MAX_SCATTERED // 16 if scattered(stack) else MAX_CONTEXT
     widths = {
@@ -95,8 +103,19 @@ def outlook(report: run.Report, stack: list[Causal], i: int, n: int, row: dict[s
         report.say(f"At context {n:,} the band {fate}; closure.py shows what closing it costs.")
 
 
+def follow(report: run.Report, stack: list[Causal], token: int) -> None:
+    lost = report.data["lost_at"] = stream.lost_at(stack, token)
+    if lost is None:
+        report.say(f"Token {token:,} is never lost: it can reach every later output.")
+    else:
+        again = "a dilation may bring it back" if stream.dilated(stack) else "so is every later one"
+        report.say(f"Token {token:,} is lost at {lost:,}: that output is blind to it; {again}.")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = flags.parser(__doc__)
     about = "look at the first L layers (2 4 8 12, or all of your own stack)"
     parser.add_argument("--depths", type=flags.numbers, nargs="+", metavar="L", help=about)
+    about = "say which output is the first to be blind to input J"
+    parser.add_argument("--token", type=flags.number, metavar="J", help=about)
     return run.run(experiment, parser, argv)

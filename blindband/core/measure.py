@@ -57,6 +57,12 @@ def judged(levels: Iterable[Floats], stack: Sequence[Layer], n: int, i: int) -> 
     return Measured(values[: i + 1], runs(visible), runs(underflow), runs(disputed))
 
 
+def distance_99(values: Floats, sinks: int) -> int:
+    """How far back 99% of the influence lies, the sinks aside."""
+    rest = np.cumsum(values[sinks:][::-1])
+    return int(rest.searchsorted(0.99 * rest[-1])) if len(rest) else 0
+
+
 def affordable(stacks: Sequence[Sequence[Layer]], n: int, i: int, pairs: float) -> bool:
     """Whether measuring these is no more work than scoring that many query-key pairs.
 

@@ -143,9 +143,31 @@ def _cycles_to_close(stack: Stack, i: int) -> int | None:
     return cycles
 
 
-def price(stack: Stack, n: int, depth: int | None = None) -> tuple[int, int]:
-    """Attention scores over n positions and keys cached at the last, cycling the stack to depth."""
+def _counts(stack: Stack, depth: int | None) -> Counter[Causal]:
+    """How many layers there are of each kind, cycling the stack to that depth."""
     cycles, extra = divmod(depth or len(stack), len(stack))
-    more = Counter(stack[:extra])
-    bills = [(cycles * count + more[x], *x.price(n)) for x, count in Counter(stack).items()]
+    return Counter({x: cycles * count for x, count in Counter(stack).items()}) + Counter(
+        stack[:extra]
+    )
+
+
+def price(stack: Stack, n: int, depth: int | None = None) -> tuple[int, int]:
+    """Attention scores over n positions, and keys cached at the last."""
+    bills = [(count, *x.price(n)) for x, count in _counts(stack, depth).items()]
     return sum(t * scores for t, scores, _ in bills), sum(t * keys for t, _, keys in bills)
+
+
+def cached_peak(stack: Stack, n: int, depth: int | None = None) -> int:
+    """The most keys cached at once. Only chunks ever shrink, so walk back over their ends.
+
+    If many unrelated chunk sizes make that walk too long, the result is an upper bound.
+    """
+    counts, best = _counts(stack, depth), 0
+    chunks = {x.c: count for x, count in counts.items() if isinstance(x, Chunk)}
+    for _ in range(2 + 5000 // len(counts)):
+        rest = sum(count * x.price(n)[1] for x, count in counts.items() if not isinstance(x, Chunk))
+        best = max(best, rest + sum(count * (n % c or c) for c, count in chunks.items()))
+        bound = rest + sum(count * min(n, c) for c, count in chunks.items())
+        if bound <= best or not (n := max((n - 1) // c * c for c in chunks)):
+            return best
+    return bound

@@ -5,31 +5,29 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ..core.layers import MAX_DEPTH, SSM, Causal, Chunk, Conv, Full, Window
-from .families import FAMILIES, Family, Keys, amended, letters
+from ..core.layers import MAX_DEPTH, SSM, Causal, Chunk, Conv, Full, Window, whole
+from .families import ALL_FULL, FAMILIES, NEED_LIST, REFUSED, Family, amended, window
+from .rules import Keys, letters
+from .unknown import WINDOW_KEYS, Config, conv_key, guessed, signs
 
-Config = Mapping[str, Any]
 MAX_BYTES = 2**24
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
-DEPTH_KEYS = ("n_layer", "n_layers", "num_layers", "num_hidden_layers")
-SIZE_KEYS = ["sliding_window", "sliding_window_size", "window_size", "attention_window_size"]
-SIZE_KEYS += ["attention_chunk_size"]
+SIZE_KEYS = [*WINDOW_KEYS, "attention_chunk_size"]
 SCHEDULE_KEYS = ["sliding_window_pattern", "_sliding_window_pattern", "max_window_layers"]
 SCHEDULE_KEYS += ["_block_types", "use_sliding_window"]
+WHY_NOT = {name: why for why, names in REFUSED.items() for name in names.split()}
+# transformers' own all-full classes ignore these, but the code that comes with such a file may not.
+REMOTE = re.compile(r"index_topk|bidirectional|prefix_lm|sparse_att|attn_config\.sliding_window")
 
-# In an unknown family: keys that hint at limited attention, and keys that only seem to.
-SIGN = re.compile(
-    r"window|slid|swa|chunk|spars|local|global|dilat|stride|index_topk|bidirectional|prefix_lm"
-    r"|pattern|every_n|(layers?|blocks?|attn|attention)_types?|(attn|attention)_(layer|interval)"
-)
-HARMLESS = re.compile(
-    r"expert|moe|mlp|feed_forward|activation|sparse_step|^rope|quant|token_id|architectures"
-    r"|auto_map|task_specific|label|vision|audio"
-)
-ENCODER = re.compile(r"bert|electra|^vit|clip$|siglip|type_vocab_size|mask_token_id|image_size")
+
+@dataclass(frozen=True)
+class Reading:
+    stack: list[Causal]
+    assumed: str = ""  # for a family with no rule of its own, what was taken on trust
+    unpriced: bool = False  # some layers attend, though they are read as ssm or conv
 
 
 def load(source: str | os.PathLike[str] | Config) -> Config:
@@ -67,18 +65,21 @@ def max_context(config: Config) -> int | None:
 
 def from_config(source: str | os.PathLike[str] | Config) -> list[Causal]:
     """The stack of a config.json, its folder or its dict. Assumptions come as warnings."""
-    config, notes = load(source), list[str]()
+    return read(load(source)).stack
+
+
+def read(config: Config) -> Reading:
+    notes = list[str]()
     try:
         name, text = _text_model(config, notes)
-        if name not in FAMILIES:
-            _check_ordinary(name, config, text)
-            notes.append(f"{name} is not a known family: assumed all-to-all in every layer")
-        stack = _stack(name, text, notes)
+        family, assumed = (FAMILIES[name], "") if name in FAMILIES else guessed(name, config, text)
+        stack = _stack(name, family, text, notes)
     except ValueError as error:
         raise ValueError(f"{error}; describe the layers with --stack instead") from None
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
-    return stack
+    for note in filter(None, [assumed, *notes]):
+        warnings.warn(note, stacklevel=3)
+    shared = "num_kv_shared_layers" in family.defaults and Conv(1) in stack
+    return Reading(stack, assumed, shared or name in ("falcon_h1", "zamba", "zamba2"))
 
 
 def _text_model(config: Config, notes: list[str]) -> tuple[str, Config]:
@@ -88,10 +89,13 @@ def _text_model(config: Config, notes: list[str]) -> tuple[str, Config]:
         raise ValueError("the file has no model_type, so it is not a transformers model config")
     if not isinstance(text, Mapping | None):
         raise ValueError("text_config must be an object")
-    known = f"{name}_text" in FAMILIES
-    if known or (text and name not in FAMILIES):
+    outer, named = name, {*FAMILIES, *WHY_NOT, *NEED_LIST.split()}
+    known = next((x for x in (f"{name}_text", f"{name}_text_model") if x in named), None)
+    if not text and name in ("qwen2_vl", "qwen2_5_vl"):  # with no text_config, outer keys count
+        name, text = f"{name}_text", config
+    elif known or (text and name not in FAMILIES):
         text = text or {}
-        name = f"{name}_text" if known else str(text.get("model_type", name))
+        name = known or str(text.get("model_type", name))
         if not known:
             notes.append("read text_config alone: assumed that the model around it keeps its masks")
         for key in SIZE_KEYS + SCHEDULE_KEYS:
@@ -99,6 +103,9 @@ def _text_model(config: Config, notes: list[str]) -> tuple[str, Config]:
                 notes.append(f"{key} outside text_config is ignored")
     else:
         text = config
+    for kind in (outer, name):
+        if kind in WHY_NOT:
+            raise ValueError(f"model_type {kind} {WHY_NOT[kind]}")
     for part in (config, text):
         if part.get("is_encoder_decoder"):
             raise ValueError(f"is_encoder_decoder is set: {name} is not a decoder-only model")
@@ -109,45 +116,33 @@ def _text_model(config: Config, notes: list[str]) -> tuple[str, Config]:
     return "ministral" if name == "mistral" and "layer_types" in text else name, text
 
 
-def _check_ordinary(name: str, config: Config, text: Config) -> None:
-    """Refuse an unknown family, unless it looks like a decoder with full attention throughout."""
-    classes = " ".join(map(str, Keys(config, {}).items("architectures")))
-    decoder = "ForCausalLM|LMHead" + ("" if text is config else "|ForConditionalGeneration")
-    if classes and not re.search(decoder, classes):
-        raise ValueError(f"architectures is {classes:.60}: an encoder, or no causal language model")
-    if not classes and any(ENCODER.search(str(word)) for word in (name, *text)):
-        raise ValueError(f"model_type {name} looks like an encoder, whose attention is two-sided")
-    if sign := next(_signs(text), None):
-        raise ValueError(f"{name} is not a known family, and its {sign} may limit attention")
-
-
-def _signs(config: Config, levels: int = 3) -> Iterator[str]:
-    depths = [config.get(key) for key in DEPTH_KEYS]
-    for key, value in config.items():
-        if not value or HARMLESS.search(key := str(key)):
-            continue
-        per_layer = isinstance(value, list) and ("layer" in key or len(value) in depths)
-        if per_layer or SIGN.search(key):
-            yield key
-        elif isinstance(value, Mapping) and levels:
-            yield from (f"{key}.{inner}" for inner in _signs(value, levels - 1))
-
-
-def _stack(name: str, text: Config, notes: list[str]) -> list[Causal]:
-    family = FAMILIES.get(name) or Family(None, depth_key=Keys(text, {}).first(*DEPTH_KEYS))
-    window_key = Keys(text, {}).first(*family.window_keys)
-    c = Keys(text, {family.depth_key: family.depth, window_key: family.window, **family.defaults})
+def _stack(name: str, family: Family, text: Config, notes: list[str]) -> list[Causal]:
+    for key, value in family.needs.items():
+        if text.get(key) != value:
+            raise ValueError(
+                f"{key} is not {json.dumps(value)}: as it stands, {name} is or has an encoder,"
+                " whose attention is two-sided"
+            )
+    if name in ALL_FULL and (sign := next(filter(REMOTE.search, signs(text)), None)):
+        raise ValueError(f"{sign} is set, which may change what {name}'s layers read")
+    defaults = {family.depth_keys[-1]: family.depth, family.window_keys[-1]: family.window}
+    c = Keys(text, {**defaults, **family.defaults})
     kinds = amended(name, c, _kinds(family, c))
-    sized = {"W": window_key, "C": "attention_chunk_size", "K": "conv_L_cache"}
-    sizes = {letter: c.number(key) for letter, key in sized.items() if letter in kinds}
+    whole("the number of layers", len(kinds), most=MAX_DEPTH)
+    sized = {"W": c.first(*family.window_keys), "C": "attention_chunk_size", "K": conv_key(c)}
+    sizes = {letter: window(name, c, key) for letter, key in sized.items() if letter in kinds}
     layers: dict[str, Causal] = {"F": Full(), "S": SSM(), "P": Conv(1)}
     layers |= {x: {"W": Window, "C": Chunk, "K": Conv}[x](size) for x, size in sizes.items()}
 
-    cache = ", though transformers' cache may act on it" if name == "llama" else ""
-    for key in _ignored(c, "W" in kinds, [None, *sizes.values()]):
-        notes.append(f"{key} is ignored: this {name} model's forward pass does not use it{cache}")
+    why = ", though transformers' cache may act on it" if name == "llama" else ""
+    if "max_window_layers" in family.defaults and "W" not in kinds:
+        why = ", unless use_sliding_window is on and max_window_layers leaves layers to slide"
+    for key in _ignored(c, "W" in kinds, [None, *(c[sized[letter]] for letter in sizes)]):
+        notes.append(f"{key} is ignored: this {name} model's forward pass does not use it{why}")
     if name == "gemma2" and c["use_bidirectional_attention"]:
         notes.append("use_bidirectional_attention is ignored, as it is under eager attention")
+    if name == "diffusion_gemma_text":
+        notes.append("this is the pass over the prompt; the canvas being denoised is two-sided")
     return [layers[letter] for letter in kinds]
 
 
@@ -157,9 +152,11 @@ def _kinds(family: Family, c: Keys) -> str:
     listed = (key, c.items(key)) if key else family.expand and family.expand(c)
     if listed and family.depth is None:
         return letters(*listed, family.listed)
-    depth_key = c.first("num_hidden_layers", family.depth_key)
+    depth_key = c.first(*family.depth_keys)
     depth = c.number(depth_key, most=MAX_DEPTH)
     if not listed:
+        if not family.rule:
+            raise ValueError("layer_types is null or missing, but this model needs it")
         return family.rule(c, depth)
     if len(listed[1]) != depth:
         raise ValueError(f"{listed[0]} has {len(listed[1])} layers, but {depth_key} is {depth}")

@@ -28,6 +28,21 @@ def test_a_config_sets_the_stack_and_the_context(ask):
     assert "stand-in" in ask("closure.py --config . --context 32 --depth 2")["notes"][0]
 
 
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_band_that_rests_on_an_assumption_says_so_beside_it(run, tmp_path, script):
+    (tmp_path / "config.json").write_text('{"model_type": "novel", "num_hidden_layers": 2}')
+    assert "assumption" not in run(f"{script} --config {tmp_path} --context 64")[1]
+    out = run(f"{script} --config {tmp_path} --context 64 --window 4")[1]
+    assert re.search(r"blind .*\[0, 56\].*\n *This band rests on an assumption", out)
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "zamba2", "gemma3n", "jamba"])
+def test_attention_that_is_priced_at_zero_gets_a_note(ask, tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
+    notes = ask(f"closure.py --config {tmp_path} --no-measure")["notes"]
+    assert ["prices are too low" in note for note in notes] == [True] * (name != "jamba")
+
+
 def test_window_and_sinks_flags_rewrite_the_attention_layers(ask):
     flags = "--stack 'full, chunk(4), window(2, stride=9), ssm, conv(2)' --no-measure"
     expected = "window(5, sinks=1)*2, window(5, sinks=1, stride=9), ssm, conv(2)"

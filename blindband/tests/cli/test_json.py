@@ -29,7 +29,7 @@ def test_every_field_of_reachable(ask, seed):
         "context": 64,
         "position": 63,
         "stack": "window(8, sinks=4)*3",
-        "depths": [{"depth": 3, **sets, "measured": measured}],
+        "depths": [{"depth": 3, **sets, "replay": 22, "measured": measured}],
         "growth": [{"context": n, "width": n - 26} for n in (64, 256, 1024)],
         "first_blind_context": 27,
         "closing_depth": 9,
@@ -40,7 +40,8 @@ def test_every_field_of_reachable(ask, seed):
 
 def bill(text):
     masks = [oracle.mask(layer, 64) for layer in bb.parse(text)]
-    return {"scores": sum(m.sum() for m in masks), "cached": sum(m[-1].sum() for m in masks)}
+    cached = sum(m[-1].sum() for m in masks)
+    return {"scores": sum(m.sum() for m in masks), "cached": cached, "cached_peak": cached}
 
 
 @pytest.mark.parametrize("seed", [0, 7])
@@ -109,3 +110,39 @@ def test_position_and_rope_reach_the_measurement(ask):
     values = bb.influence([bb.Window(8, 4)] * 2, 256, 40, rope=8)
     assert data["position"] == 40
     assert data["depths"][0]["measured"]["sink_share"] == near(values[:4].sum() / values.sum())
+
+
+@pytest.mark.parametrize(
+    ("flags", "replay"),
+    [
+        ("--stack window(4)*3", 10),
+        ("--stack window(4,sinks=2)*3 --position 1", 0),
+        ("--stack window(4,sinks=2)*3 --position 9", 8),
+        ("--stack window(2,sinks=1,stride=100)", 156),
+        ("--stack chunk(8)*3 --position 10", 3),
+        ("--stack ssm", 256),
+    ],
+)
+def test_replay_counts_the_latest_tokens_that_cover_the_support(ask, flags, replay):
+    assert ask(f"reachable.py {flags}")["depths"][0]["replay"] == replay
+
+
+def test_lost_at_follows_the_token_past_the_context(ask, run):
+    assert (
+        ask("reachable.py --stack window(4096,4)*32 --token 1000 --no-measure")["lost_at"]
+        == 132_041
+    )
+    assert ask("reachable.py --token 0 --no-measure")["lost_at"] is None
+    assert "may bring it back" in run("reachable.py --stack window(3,dilation=2) --token 5")[1]
+
+
+def test_the_peak_of_the_cache_is_shown_and_not_its_last_size(ask, run):
+    command = "closure.py --stack chunk(8192)*24 --context 131073"
+    way = ask(command)["ways"]["none"]
+    assert (way["cached"], way["cached_peak"]) == (24, 196_608) and "196,608" in run(command)[1]
+
+
+def test_a_state_is_direct_in_the_json_but_not_in_the_text(ask, run):
+    command = "reachable.py --stack window(4),ssm --context 20"
+    assert ask(command)["depths"][0]["direct"] == [[0, 19]]
+    assert "[16, 19] directly, and 16 more positions through a recurrent state" in run(command)[1]

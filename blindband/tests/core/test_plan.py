@@ -63,3 +63,10 @@ def test_prices_equal_summed_masks():
         scores = sum(mask[:n].sum() for mask in masks)
         cached = sum(mask[n - 1 :].any(axis=0).sum() for mask in masks)
         assert plan.price(stack, n, depth) == (scores, cached), (stack, n, depth)
+        peak = max(plan.price(stack, m, depth)[1] for m in range(1, n + 1))
+        assert plan.cached_peak(stack, n, depth) == peak, (stack, n, depth)
+
+
+def test_the_peak_of_many_unrelated_chunks_is_bounded_from_above():
+    sizes = range(1000, 1100)
+    assert plan.cached_peak([bb.Chunk(c) for c in sizes], 10**8) == sum(sizes)

@@ -1,6 +1,8 @@
 """Small configs and the stacks that they mean. peers/ holds each against transformers itself."""
 
 F, S, C = "full_attention", "sliding_attention", "chunked_attention"
+KIMI = {"full_attn_layers": [2], "kda_layers": [1, 3]}
+LOOPED = {"n_input_layers": 2, "n_output_layers": 0, "n_recurrent_loops": 3}
 ON = {"use_sliding_window": True}
 
 
@@ -69,4 +71,46 @@ CASES = [
     (config("minimax", 3, 6), "window(6), ssm, window(6)"),
     (config("lfm2", 3, full_attn_idxs=[1], conv_L_cache=4), "conv(4), full, conv(4)"),
     (config("lfm2", 2, full_attn_idxs=[]), "conv(3)*2"),
+    (config("lfm2_moe", 2, layer_types=["conv", F]), "conv(3), full"),
+    (config("lfm3", 5, 6), "conv(7)*2, full, conv(7), window(6)"),
+    (config("qwen2_vl_text", 2, 6, max_window_layers=1, **ON), "full, window(6)"),
+    (config("qwen2_5_vl_text", 2, 6, layer_types=[S, F], **ON), "window(6), full"),
+    (config("qwen3_5_moe_text", 4), "ssm*3, full"),
+    (config("kimi_linear", 6), "ssm*4, full, ssm"),
+    (config("kimi_linear", 3, linear_attn_config=KIMI), "ssm, full, ssm"),
+    (config("olmo_hybrid", 3), "ssm*2, full"),
+    (config("olmo_hybrid", 5), "ssm*3, full, ssm"),
+    (config("bailing_hybrid", 3, layer_group_size=2), "ssm, full, ssm"),
+    (config("lara_mini", 6, 6), "ssm, window(6), ssm, full, window(6), ssm"),
+    (config("zamba", 8), "ssm*8"),
+    (config("xlstm", 5, num_blocks=2), "ssm*2"),
+    (config("xlstm", 2, num_blocks=None), "ssm*2"),
+    (config("longcat_flash", num_layers=2), "full*4"),
+    (config("longcat_flash", 5, num_layers=9), "full*4"),
+    (config("mllama_text_model", 5), "full*3, conv(1), full"),
+    (config("phi4_multimodal", 2, 6), "window(6)*2"),
+    (config("vaultgemma", 3), "window(4096), full, window(4096)"),
+    (config("gemma4_unified_text", 2, layer_types=[S, S]), "window(1024), full"),
+    (config("diffusion_gemma_text", 2, 6, layer_types=[S, S]), "window(6), full"),
+    (config("mimo_v2_flash", 7, sliding_window_size=5), "full, window(6)*4, full, window(6)"),
+    (config("mimo_v2_flash", 2, 5), "full, window(5)"),
+    (config("dory", 4, 6, n_input_layers=2, n_output_layers=0), "window(6)*2, (window(6), full)*2"),
+    (config("dory", 4, 6, layer_types=[S, "mlp", F, "mlp"], **LOOPED), "window(6), full*3"),
+    (config("afmoe", 3, 6, global_attn_every_n_layers=2), "window(6), full, window(6)"),
+    (config("beam", 3, 6), "window(6)*2, full"),
+    (config("cohere2_moe", 5, 6, first_k_dense_replace=1), "full, window(6)*3, full"),
+    (config("cwm", 5, 6), "full, window(6)*3, full"),
+    (config("dots1", 2, 6, max_window_layers=1), "full, window(6)"),
+    (config("ergo", 4, local_attention_window=6), "window(6)*3, full"),
+    (config("exaone_moe", 4, 6), "window(6)*3, full"),
+    (config("flint", 4, 6), "full*2, window(6), full"),
+    (config("granite_swa", 2, 6), "full, window(6)"),
+    (config("granitemoe_swa", 2, 6), "full, window(6)"),
+    (config("kolibri1", 5, 6), "window(6)*4, full"),
+    (config("laguna", 2, 6, layer_types=[F, S]), "full, window(6)"),
+    (config("mellum", 2), "full*2"),
+    (config("modernbert-decoder", 4, local_attention=12), "full, window(6)*2, full"),
+    (config("mpt", n_layers=2), "full*2"),
+    (config("bert", 2, is_decoder=True), "full*2"),
+    (config("bart", decoder_layers=2, encoder_layers=1, is_encoder_decoder=False), "full*2"),
 ]

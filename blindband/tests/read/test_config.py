@@ -3,10 +3,10 @@ import json
 import pytest
 
 import blindband as bb
-from blindband.read.families import FAMILIES
-from blindband.tests.read.configs import CASES, ON, C, F, S, config
+from blindband.read.families import ALL_FULL, FAMILIES
+from blindband.tests.read.configs import CASES, KIMI, ON, C, F, S, config
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:this is the pass over the prompt")
 DECODER = {"architectures": ["NovelForCausalLM"]}
 
 
@@ -16,7 +16,7 @@ def test_each_family_is_read_by_its_own_rule(keys, text):
 
 
 def test_every_family_has_a_case():
-    assert {keys["model_type"] for keys, _ in CASES} == set(FAMILIES)
+    assert {keys["model_type"] for keys, _ in CASES} >= set(FAMILIES) - set(ALL_FULL)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,18 @@ def test_every_family_has_a_case():
         (config("gemma3", w=9, text_config={"num_hidden_layers": 1}), "window(4096)", "outside"),
         (config("llava", text_config=config("mistral", 2, 6)), "window(6)*2", "text_config alone"),
         (config("novel", 3, None, num_local_experts=8, **DECODER), "full*3", "assumed all-to-all"),
+        (config("qwen2", 2, 6, **ON), "full*2", "max_window_layers"),
+        (config("phi", 2, 6, layer_types=[F, S]), "full*2", "is ignored"),
+        (
+            config("novel", 3, 6, layer_types=[S, F, "mamba"], mamba_d_state=4),
+            "window(6), full, ssm",
+            "assumed that layer_types",
+        ),
+        (
+            config("novel", layer_types=[C, "conv"], attention_chunk_size=8, conv_kernel=3),
+            "chunk(8), conv(3)",
+            "assumed that layer_types",
+        ),
         (config("novel", n_layer=2, rope_scaling={"factor": [1, 2]}), "full*2", "assumed"),
     ],
 )
@@ -48,6 +60,35 @@ def test_an_ignored_key_or_an_assumption_gets_a_note(keys, text, note):
         (config("novel", 2, attn_config={"block_sparse": True}), "attn_config.block_sparse"),
         (config("novel", 2, architectures=["NovelForMaskedLM"]), "architectures"),
         (config("bert", 2), "encoder"),
+        (config("roberta", 2, architectures=["RobertaForCausalLM"]), "is_decoder"),
+        (config("novelbert", 2, is_decoder=False, **DECODER), "is_decoder"),
+        (config("big_bird", 2, is_decoder=True), "attention_type"),
+        (config("bart", decoder_layers=2), "is_encoder_decoder"),
+        (config("cpmant", 2), "two-sided"),
+        (config("paligemma", text_config=config("gemma2", 2)), "two-sided"),
+        (config("novel", 8, layer_group_size=8, **DECODER), "layer_group_size"),
+        (config("novel", 8, linear_key_head_dim=8, **DECODER), "linear_key_head_dim"),
+        (config("novel", 8, cca_time0=2, **DECODER), "cca_time0"),
+        (config("novel", 2, 6, layer_types=[S, F], cca_time0=2), "cca_time0"),
+        (config("novel", 2, 6, layer_types=[S, F], n_loops=2), "n_loops"),
+        (config("novel", 2, 6, layer_types=[S, F], conv_kernel_size=4), "conv_kernel_size"),
+        (config("novel", 2, 6, layer_types=[S, F], num_sink_tokens=4), "num_sink_tokens"),
+        (config("novel", 2, 6, layer_types=[S, F], window_size=7), "sliding_window"),
+        (config("novel", 2, layer_types=[S, F]), "sliding_window is null or missing"),
+        (config("novel", 3, 6, layer_types=[S, F]), "2 layers"),
+        (config("novel", 2, 6, layer_types=[F, "hybrid_sliding"]), "hybrid_sliding"),
+        (config("novel", 2, layer_types=[F, "indexed_attention"]), "indexed_attention"),
+        (config("deepseek_v32", 2), "from the data"),
+        (config("deepseek_v3", 2, index_topk=8), "index_topk"),
+        (config("mpt", attn_config={"prefix_lm": True}), "prefix_lm"),
+        (config("moshi", 2), "no rule"),
+        (config("mistral3", text_config={"num_hidden_layers": 2}), "layer_types"),
+        (config("lfm2_moe", 2), "layer_types"),
+        (config("mimo_v2_flash", 2, hybrid_layer_pattern=[1, 0]), "hybrid_layer_pattern"),
+        (config("kimi_linear", 4, linear_attn_config=KIMI), "linear_attn_config"),
+        (config("dory", 4), "n_input_layers"),
+        (config("dory", n_recurrent_loops=10**9), "n_recurrent_loops"),
+        (config("recurrent_gemma", 3, None, attention_window_size=6), "sliding_window"),
         (config("bart", 2, is_encoder_decoder=True), "is_encoder_decoder"),
         (config("mistral", 2, is_causal=False), "is_causal"),
         (config("mistral", 2, per_layer_config={"0": {"sliding_window": 3}}), "per_layer_config"),
@@ -74,6 +115,13 @@ def test_an_ignored_key_or_an_assumption_gets_a_note(keys, text, note):
 def test_a_refusal_names_the_key_and_points_to_stack_text(keys, cause):
     with pytest.raises(ValueError, match=f"{cause}.*--stack"):
         bb.from_config(keys)
+
+
+def test_qwen_vl_reads_its_outer_keys_only_when_it_has_no_text_config():
+    flat = config("qwen2_5_vl", 2, 6, max_window_layers=1, **ON)
+    assert bb.from_config(flat) == bb.parse("full, window(6)")
+    with pytest.warns(UserWarning, match="outside text_config"):
+        assert bb.from_config(flat | {"text_config": {"num_hidden_layers": 3}}) == [bb.Full()] * 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import blindband as bb
+from blindband.tests import oracle
+
+
+@pytest.mark.parametrize(
+    ("text", "token", "lost"),
+    [
+        ("window(4096, sinks=4)*32", 1000, 132_041),
+        ("window(4096, sinks=4)*32", 2, None),
+        ("chunk(8)*3", 10, 16),
+        ("window(3, dilation=2)", 5, 6),
+        ("window(2), window(5000, dilation=2)", 10**12, 10**12 + 10_000),
+        ("window(1024M)*1000", 7, 8 + 1000 * (2**30 - 1)),
+        ("window(8, stride=64)*2", 60, None),
+        ("window(8, stride=64)", 60, 68),
+    ],
+)
+def test_cases_by_hand(text, token, lost):
+    assert bb.lost_at(bb.parse(text), token) == lost
+
+
+def test_lost_at_is_the_first_zero_of_the_tokens_column_on_random_stacks():
+    rng, outcomes = np.random.default_rng(0), set()
+    for _ in range(200):
+        stack = oracle.random_stack(rng, 120, oracle.KINDS[:-1])
+        paths = oracle.paths(stack, 120)
+        for token in rng.integers(30, size=5):
+            first = next((i for i in range(token, 120) if not paths[i, token]), None)
+            assert bb.lost_at(stack, token) == first, (stack, token)
+            outcomes.add(first is None)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("stack", "token", "cause"),
+    [
+        ([bb.Window(4)], -1, "token"),
+        ([bb.Mask(np.eye(3, dtype=bool))], 0, "Mask"),
+        ([bb.Window(2), bb.Window(2**30, dilation=2)], 0, "4,194,304 positions"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(stack, token, cause):
+    with pytest.raises(ValueError, match=cause):
+        bb.lost_at(stack, token)
