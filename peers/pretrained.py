@@ -1,4 +1,4 @@
-"""The blind band in a trained model, and what sinks do buy: stability, not reach."""
+"""The blind band in a trained model, and how much of its reach it really uses."""
 
 import argparse
 import sys
@@ -8,80 +8,84 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
+from blindband.cli import flags, plot
+from blindband.core.exact import support
 from blindband.core.intervals import gaps, holds
-from blindband.core.layers import TINY
-from blindband.core.measure import judged
-from blindband.read.text import intervals
+from blindband.core.layers import TINY, Causal, whole
+from blindband.core.measure import Measured, distance_99, judged
+from blindband.core.plan import sinks
+from blindband.core.stream import replay
+from blindband.read.text import intervals, show
+from peers.masked import load, outputs
 
-Stack = Sequence[bb.Window | bb.Full]
+PROSE = Path(__file__).with_name("prose.txt")
+SCALE = 2.0**80  # keeps the gradient away from float32's floor
+FLOOR = TINY / 2.0**-126  # puts float32's floor on float64's
 
 
-def logits(model: Any, embeddings: torch.Tensor, stack: Stack) -> torch.Tensor:
-    """The model's logits, with attention in layer k held to the mask of stack[k]."""
-    at, masked = np.arange(embeddings.shape[1]), []
+def gradient(model: Any, x: torch.Tensor, stack: list[Causal], own: bool = False) -> Measured:
+    """The norm of the last position's top logit's gradient, by each input embedding."""
+    x = x.detach().requires_grad_()
+    out = outputs(model, x, None if own else stack, output_hidden_states=True)
+    between = out.hidden_states[1:-1]
+    grads = torch.autograd.grad(out.logits[0, -1].max() * SCALE, [*reversed(between), x])
+    levels = [g[0].double().norm(dim=1).numpy() for g in grads]
+    # How fast a trained state forgets is not known, so any zero behind one may be underflow.
+    steep = [bb.SSM(1e-300) if isinstance(layer, bb.SSM) else layer for layer in stack]
+    found = judged((level * FLOOR for level in levels), steep, n := x.shape[1], n - 1)
+    return Measured(levels[-1] / SCALE, found.support, found.underflow, found.disputed)
 
-    def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
-        masked.append(module.layer_idx)
-        mask = torch.tensor(stack[module.layer_idx].allows(at[:, None], at))[None, None]
-        return sdpa_attention_forward(module, q, k, v, mask, **options)
 
-    transformers.AttentionInterface.register("masked", attend)
-    model.set_attn_implementation("masked")
-    output: torch.Tensor = model(inputs_embeds=embeddings, use_cache=False).logits[0]
-    if masked != list(range(len(stack))):
-        raise ValueError("this model does not take its attention from transformers' interface")
-    return output
+def distances(found: Measured, stack: list[Causal]) -> tuple[int, int]:
+    """Off the sinks: how far back 99% of the influence lies, and how far back any can."""
+    n, kept = len(found.values), sinks(stack)
+    return distance_99(found.values, kept), replay(support(stack, n, n - 1), kept, n - 1) - 1
 
 
 def experiment(args: argparse.Namespace) -> bool:
-    n, window = args.context, bb.Window(args.window, args.sinks)
+    n, window = whole("--context", args.context, 2), bb.Window(args.window, args.sinks)
     text = args.text.read_text(encoding="utf-8-sig")
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    full = [bb.Full()] * len(own := bb.from_config(model.config.to_dict()))
-    if own != full:
-        raise ValueError(f"{args.model} does not have full attention in every layer")
-    stack, tokenizer = [window] * len(full), transformers.AutoTokenizer.from_pretrained(args.model)
+    if args.plot:
+        plot.check(args.plot)
+    model, tokenizer = load(args.model)
+    stack = bb.from_config(model.config.to_dict())
+    stack = stack if args.own else [window] * len(stack)
     ids, embed = torch.tensor([tokenizer.encode(text)[:n]]), model.get_input_embeddings()
     if n > (most := min(ids.shape[1], getattr(model.config, "max_position_embeddings", n))):
         raise ValueError(f"the text and the model allow a --context of {most} at most")
-    predicted = np.array(bb.reach(stack, n))
-    if not len(band := gaps(predicted, n - 1)):
-        raise ValueError("nothing is blind at this context: use a smaller --window")
-    print(f"{args.model}: {len(stack)} layers, {n} tokens, window {window.w}, {window.sinks} sinks")
 
-    model.eval().requires_grad_(False)
-    x = embed(ids).requires_grad_()
-    top = logits(model, x, stack)[-1].max() * 2.0**80  # scaled up, away from float32's floor
-    norms = torch.autograd.grad(top, x)[0][0].double().norm(dim=1).numpy()
-    found = judged(norms * (TINY / 2.0**-126), stack, predicted, n - 1)  # its floor, on float64's
+    predicted, found = support(stack, n, n - 1), gradient(model, x := embed(ids), stack, args.own)
+    within, bound = distances(found, stack)
+    print(f"{args.model}: {show(stack)}, {n} tokens")
     print(f"support: {intervals(predicted)} predicted, {intervals(found.support)} by the gradient")
     if len(found.underflow):
         print(f"underflow: {intervals(found.underflow)} is too faint for float32, not blind")
+    where = " off the sinks" * bool(sinks(stack))
+    print(f"99% of the influence{where} is within {within} back; the bound is {bound}")
+    if args.plot:
+        title = f"{args.model}, {show(stack)}"
+        plot.draw(args.plot, title, {"trained": (predicted, found)}, n - 1, sinks(stack))
     agree = not len(found.disputed)
 
-    x, in_band = x.detach(), torch.tensor(holds(band, np.arange(n)))
-    other = embed(torch.where(in_band, (ids + 1) % len(embed.weight), ids))
-    stacks: dict[str, Stack] = {"as it is": stack, "top layer global": [*stack[:-1], bb.Full()]}
-    for name, layers in stacks.items():
-        move = (logits(model, x, layers)[-1] - logits(model, other, layers)[-1]).abs().max()
-        outcome = f"move by up to {move:.2g}" if move else "are bit-identical"
-        print(f"tokens {intervals(band)} replaced, {name}: the last logits {outcome}")
-        agree &= bool(move == 0) == (layers is stack)
-
-    sinks, keys = window.sinks, window.sinks + args.recent
-    stacks = {
-        "full attention": full,
-        f"{sinks} sinks + window {args.recent}": [bb.Window(args.recent, sinks)] * len(stack),
-        f"window {keys}, no sinks": [bb.Window(keys)] * len(stack),
-    }
-    for name, layers in stacks.items():
-        loss = torch.nn.functional.cross_entropy(logits(model, x, layers)[:-1], ids[0, 1:])
-        print(f"perplexity, {name}: {loss.exp():,.1f}")
+    if len(band := gaps(predicted, n - 1)):
+        in_band = torch.tensor(holds(band, np.arange(n)))
+        other = embed(torch.where(in_band, (ids + 1) % len(embed.weight), ids))
+        stacks = {"as it is": stack, "top layer global": [*stack[:-1], bb.Full()]}
+        for name, layers in ({"as it is": None} if args.own else stacks).items():
+            before, after = (outputs(model, y, layers).logits[0, -1] for y in (x, other))
+            move = (after - before).abs().max()
+            outcome = f"move by up to {move:.2g}" if move else "are bit-identical"
+            print(f"tokens {intervals(band)} replaced, {name}: the last logits {outcome}")
+            agree &= bool(move == 0) == (name == "as it is")
+    if not args.own:
+        keys = window.sinks + args.recent
+        for layer in (bb.Full(), bb.Window(args.recent, window.sinks), bb.Window(keys)):
+            logits = outputs(model, x, [layer] * len(stack)).logits[0, :-1]
+            loss = torch.nn.functional.cross_entropy(logits, ids[0, 1:])
+            print(f"perplexity, {show([layer])}: {loss.exp():,.1f}")
     return agree
 
 
@@ -89,11 +93,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", nargs="?", default="distilbert/distilgpt2", help="a name or a folder")
-    add("--text", type=Path, default=Path(__file__).with_name("prose.txt"), help="a UTF-8 file")
-    add("--context", type=int, default=256, help="tokens to use (256)")
-    add("--window", type=int, default=8, help="for the support (8)")
-    add("--sinks", type=int, default=4, help="(4)")
-    add("--recent", type=int, default=32, help="the window for perplexity (32)")
+    add("--text", type=flags.path, default=PROSE, help="a UTF-8 file")
+    add("--context", type=flags.number, default=256, help="tokens to use (256)")
+    add("--window", type=flags.number, default=8, help="imposed on every layer (8)")
+    add("--sinks", type=flags.number, default=4, help="(4)")
+    add("--own", action="store_true", help="impose no mask: measure the model's own attention")
+    add("--recent", type=flags.number, default=32, help="the window for perplexity (32)")
+    add("--plot", type=flags.path, metavar="FILE", help="draw the influence by position")
     try:
         return 0 if experiment(parser.parse_args(argv)) else 1
     except (ValueError, OSError) as error:

@@ -1,0 +1,66 @@
+"""Measure all that the docs and the page show of trained models: docs/data.js and needle.png."""
+
+import argparse
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import blindband as bb
+from blindband.read.text import show
+from peers import needle, pretrained, streamed
+from peers.masked import load
+
+DOCS = Path(__file__).parents[1] / "docs"
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+START = "// Written by peers/figures.py, as a script: a page on disk cannot fetch.\nconst DATA = "
+
+
+def distances(n: int = 256) -> dict[str, Any]:
+    rows = []
+    for name, w in ((GPT2, 8), (GPT2, 32), (GPT2, None), (SMOL, 4), (SMOL, 8), (SMOL, None)):
+        model, tokenizer = load(name)
+        stack = bb.from_config(model.config.to_dict())
+        stack = [bb.Window(w, sinks=4)] * len(stack) if w else stack
+        ids = torch.tensor([tokenizer.encode(pretrained.PROSE.read_text(encoding="utf-8"))[:n]])
+        found = pretrained.gradient(model, model.get_input_embeddings()(ids), stack, own=not w)
+        within, bound = pretrained.distances(found, stack)
+        rows.append({"model": name, "stack": show(stack), "within": within, "bound": bound})
+    return {
+        "method": f"the gradient of the last top logit by each of {n} input embeddings, in float32,"
+        " on peers/prose.txt; the distance that holds 99% of its norms' sum, sinks aside",
+        "seeds": [],
+        "rows": rows,
+    }
+
+
+def stored() -> Any:
+    return json.loads((DOCS / "data.js").read_text(encoding="utf-8").removeprefix(START)[:-2])
+
+
+def main() -> None:
+    parts: dict[str, Any] = {"needle": needle.experiment, "distance": distances}
+    parts |= {"loss": lambda: streamed.loss(SMOL), "retrieval": lambda: streamed.retrieval(SMOL)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, help="measure one part, and keep the others")
+    only = parser.parse_args().only
+    data = {name: stored()[name] for name in parts} if only else {}
+    for name in [only] if only else parts:
+        start, data[name] = time.monotonic(), parts[name]()
+        print(f"{name}: {time.monotonic() - start:.0f} s", flush=True)
+    data |= {"torch": torch.__version__, "transformers": transformers.__version__}
+    text = json.dumps(data, indent=1, default=lambda array: np.round(array, 3).tolist())
+    text = re.sub(r"\[[-\d.,\s]+\]", lambda numbers: "".join(numbers[0].split()), text)
+    (DOCS / "data.js").write_text(f"{START}{text};\n", encoding="utf-8")
+    needle.draw(data["needle"], DOCS / "needle.png")
+
+
+if __name__ == "__main__":
+    main()
