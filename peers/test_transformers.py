@@ -13,7 +13,8 @@ from blindband.tests.read.configs import CASES
 from peers import sweep, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-BUILT = [keys for keys, _ in CASES if keys["model_type"] != "diffusion_gemma_text"]
+NO_AUTO_MODEL = ("diffusion_gemma_text", "mllama_text_model")  # the sweep builds mllama whole
+BUILT = [keys for keys, _ in CASES if keys["model_type"] not in NO_AUTO_MODEL]
 
 
 @pytest.mark.parametrize("keys", BUILT, ids=lambda keys: keys["model_type"])

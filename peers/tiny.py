@@ -26,6 +26,7 @@ SIZES = {  # the first pattern that a key matches gives its size
     r"(mamba_)?chunk_size|block_size": 8,
     r"(pad|bos|eos|decoder_start)_token_id": 1,
 }
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 EXTRA: dict[str, Keys] = {  # sizes that depend on one another, or have no default
     "codegen": {"n_head": 4, "rotary_dim": 4},
     "dbrx": {
@@ -41,6 +42,8 @@ EXTRA: dict[str, Keys] = {  # sizes that depend on one another, or have no defau
     "lfm2_moe": {"num_dense_layers": 1},
     "longcat_flash": {"head_dim": 8},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},
+    "qwen2_vl_text": MROPE,
+    "qwen2_5_vl_text": MROPE,
     "xmod": {"default_language": "en_XX"},
     "gpt_neo": {"num_heads": 2},
     "mamba2": {"num_heads": 4},
