@@ -254,7 +254,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     start, by_verdict = time.monotonic(), defaultdict(list)
     for done, model_type in enumerate(types, 1):
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             found = list(verdicts(model_type))
         verdict, why = min(found, key=lambda x: VERDICTS.index(x[0]))
         by_verdict[verdict].append(model_type)

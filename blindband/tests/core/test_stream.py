@@ -45,3 +45,9 @@ def test_lost_at_is_the_first_zero_of_the_tokens_column_on_random_stacks():
 def test_what_cannot_be_followed_is_refused(stack, token, cause):
     with pytest.raises(ValueError, match=cause):
         bb.lost_at(stack, token)
+
+
+def test_a_stride_keeps_only_a_token_that_reaches_one_of_its_multiples():
+    stack = bb.parse("window(300, stride=1000), window(2, dilation=2)")
+    assert bb.lost_at(stack, 1) == 1 + 299 + 2 + 1
+    assert bb.lost_at(stack, 1000) is None
