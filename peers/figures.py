@@ -14,6 +14,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
+from blindband.core.layers import Causal
 from blindband.read.text import show
 from peers import needle, pretrained, streamed
 from peers.masked import load
@@ -24,15 +25,16 @@ START = "// Written by peers/figures.py, as a script: a page on disk cannot fetc
 
 
 def distances(n: int = 256) -> dict[str, Any]:
-    rows = []
-    for name, w in ((GPT2, 8), (GPT2, 32), (GPT2, None), (SMOL, 4), (SMOL, 8), (SMOL, None)):
+    rows, text = [], pretrained.PROSE.read_text(encoding="utf-8")
+    for name, windows in {GPT2: (8, 32, None), SMOL: (4, 8, None)}.items():
         model, tokenizer = load(name)
-        stack = bb.from_config(model.config.to_dict())
-        stack = [bb.Window(w, sinks=4)] * len(stack) if w else stack
-        ids = torch.tensor([tokenizer.encode(pretrained.PROSE.read_text(encoding="utf-8"))[:n]])
-        found = pretrained.gradient(model, model.get_input_embeddings()(ids), stack, own=not w)
-        within, bound = pretrained.distances(found, stack)
-        rows.append({"model": name, "stack": show(stack), "within": within, "bound": bound})
+        own = bb.from_config(model.config.to_dict())
+        x = model.get_input_embeddings()(torch.tensor([tokenizer.encode(text)[:n]]))
+        for w in windows:
+            stack: list[Causal] = [bb.Window(w, sinks=4)] * len(own) if w else own
+            found = pretrained.gradient(model, x, stack, own=not w)
+            within, bound = pretrained.distances(found, stack)
+            rows.append({"model": name, "stack": show(stack), "within": within, "bound": bound})
     return {
         "method": f"the gradient of the last top logit by each of {n} input embeddings, in float32,"
         " on peers/prose.txt; the distance that holds 99% of its norms' sum, sinks aside",

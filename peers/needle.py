@@ -32,12 +32,10 @@ class Block(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        i, j = np.arange(N)[:, None], np.arange(N)
         if isinstance(layer, bb.SSM):  # with b = 1 the sum swamps the residual, and training stalls
-            kernel = (1 - layer.a) * layer.a ** np.abs(i - j)
-            self.mixing = torch.tensor(np.tril(kernel), dtype=torch.float32)
+            self.mixing = torch.tensor((1 - layer.a) * layer.mix(np.eye(N)), dtype=torch.float32)
         else:
-            self.mixing = torch.tensor(layer.allows(i, j))
+            self.mixing = torch.tensor(layer.allows(np.arange(N)[:, None], np.arange(N)))
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.out = nn.Linear(WIDTH, WIDTH)
         wide = nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)

@@ -37,9 +37,8 @@ LONGEST, FIRST = 8192, 5  # a default window is measured at its own length, in t
 LIMITS = r"(?<!use_sliding_)window(_size)?$|^local_attention$|attention_chunk_size"
 LIMITS += r"|index_topk$|indexer_budget"
 PERIODS = r"^sliding_window_pattern|every_n_layers|layer_group_size"
-GIVEN: dict[
-    str, Keys
-] = {  # what else a type needs at this depth, or reads though it has no default
+# What else a type needs at this depth, or reads though it has no default.
+GIVEN: dict[str, Keys] = {
     "cohere2_moe": {"first_k_dense_replace": 2},
     "dory": {"n_input_layers": 2, "n_output_layers": 1},
     "gpt_neo": {"attention_types": [[["local", "global", "local"], 3]]},
@@ -195,9 +194,8 @@ def mismatch(stack: list[Causal], found: Keys) -> str:
             "alone": [(layer, N, N - 1), (layer, N, 9)],
             "without attention": [(rest, N, N - 1)],
         }
-        if call < len(found.get("long", [])) and not isinstance(
-            layer, bb.SSM
-        ):  # a state underflows by then
+        # A state underflows before a long run ends.
+        if call < len(found.get("long", [])) and not isinstance(layer, bb.SSM):
             meant["long"] = [(layer, n, n - 1)]
         for name, rows in meant.items():
             if found[name][call] != [intervals(support([x], m, i)) for x, m, i in rows]:

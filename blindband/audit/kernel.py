@@ -1,7 +1,7 @@
 """Hold an attention kernel against a layer, in every batch row and head."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -46,11 +46,9 @@ def assert_kernel(
     if not np.array_equal(real.output(*real.values), real.base):
         raise ValueError("the kernel is not repeatable: turn off dropout, and reset any cache")
     lines = _pattern(box, weights, meant, cols, ids, one)
-    if lines and box.swapped and not (weights * (1 - np.eye(box.n)[-box.queries :, cols])).any():
+    if lines and box.swapped and not weights[..., box.rows[:, None] != cols].any():
         raise ValueError(f"each position reads only itself{box.swapped}")
-    lines = (
-        lines or [*_twice(weights, cols, box.eps)] or [*real.slots(meant)] or [*real.leaks(meant)]
-    )
+    lines = lines or _twice(weights, cols, box.eps) or real.slots(meant) or real.leaks(meant)
     if lines:
         raise AssertionError("\n  ".join([f"the kernel does not behave as {show([one])}", *lines]))
     if faults.sized([one]) and (meant(0, 0)[:, cols] == (box.rows[:, None] >= cols)).all():
@@ -125,22 +123,22 @@ def _pattern(
     return [f"batch row {b}, head {h}{more}:", *lines]
 
 
-def _twice(weights: Floats, cols: Ints, eps: float) -> Iterator[str]:
+def _twice(weights: Floats, cols: Ints, eps: float) -> list[str]:
     """With no bias a row's weights are equal, and one that is just double is counted twice."""
-    found, slack = "", max(3 * eps, 1e-4)
+    found, slack = list[str](), max(3 * eps, 1e-4)
     for b, h in np.ndindex(weights.shape[:2]):
         head = weights[b, h]
         least = head.min(axis=1, where=head > 0, initial=np.inf, keepdims=True)
         if not (more := head > least * (1 + slack)).any():
             continue
         if (more & (np.abs(head - 2 * least) > 2 * least * slack)).any():
-            return  # a bias
+            return []  # a bias
         i, c = np.argwhere(more)[0]
-        found = found or (
+        found = found or [
             f"batch row {b}, head {h}: a key is counted twice in rows"
             f" {intervals(runs(more.any(axis=1)))}, e.g. query {i} reads key {cols[c]} twice"
-        )
-    yield from [found] * bool(found)
+        ]
+    return found
 
 
 class Real:
@@ -166,7 +164,7 @@ class Real:
         still: Bools = move <= self.box.eps**0.75 * np.abs(self.base).max(axis=3)
         return ~still
 
-    def slots(self, meant: Meant) -> Iterator[str]:
+    def slots(self, meant: Meant) -> list[str]:
         """A key head of a batch row may move only its own query heads."""
         box, share = self.box, self.box.heads // self.box.groups
         for row, group in np.ndindex(box.batch, box.groups):
@@ -180,14 +178,14 @@ class Real:
                 keys = np.flatnonzero(meant(b, h)[i])[: v.shape[3]]
                 read = keys[box.weights(keys, (row, group))[b, h, i] != 0]
                 does = f"reads key {read[0]}" if len(read) else "moves with q or k"
-                yield (
+                return [
                     f"batch row {b}, head {h}: wrong {'key head' if b == row else 'batch row'},"
                     f" e.g. query {i} {does} of batch row {row}, key head {group};"
                     f" expected batch row {b}, key head {h // share}"
-                )
-                return
+                ]
+        return []
 
-    def leaks(self, meant: Meant) -> Iterator[str]:
+    def leaks(self, meant: Meant) -> list[str]:
         """Change q and k after a cut, or wherever one query does not look."""
         box, at = self.box, np.arange(self.box.n)
         read = np.zeros((box.batch, box.queries, box.n), dtype=bool)
@@ -205,8 +203,8 @@ class Real:
             stray &= ~(read & changed[:, None]).any(axis=2)[:, None]
             if stray.any():
                 b, h, i = np.argwhere(stray)[0]
-                yield (
+                return [
                     f"batch row {b}, head {h}: {kind} through q or k,"
                     f" e.g. query {i} moves with positions {intervals(runs(changed[b]))}"
-                )
-                return
+                ]
+        return []

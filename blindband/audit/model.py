@@ -161,9 +161,8 @@ class Audit:
                 if (wrong := ~(gap <= self.harness.eps**0.6)).any():
                     i = int(wrong.argmax())
                     name = f"layer {k}, {show(self.blocks[k])}" if k >= 0 else "the embedding"
-                    oldest = support(self.blocks[max(k, 0)], n, i)[
-                        -1, 0
-                    ]  # each input costs n steps
+                    # Each input costs n steps, so a long run tries only those near the edge.
+                    oldest = support(self.blocks[max(k, 0)], n, i)[-1, 0]
                     cols = self.at[abs(self.at - oldest) <= (2 if n > 32 else n)]
                     return [
                         f"{name}: cached decoding differs from one prefill, whose reach is right",

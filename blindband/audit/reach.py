@@ -36,13 +36,14 @@ def assert_reach(
     layers, n, _ = checked(stack, box.n, -1)
     what = "x" if segments is None else "the longest segment"
     hidden = faults.hidden(layers, int(faults.places(box.segments).max()) + 1, what)
-    lines, faded = compared(box, layers)
+    expected = _expected(box, layers)
+    lines, faded = _compared(box, expected, layers)
     if lines:
         raise AssertionError("\n  ".join([f"f does not have the reach of {show(layers)}", *lines]))
     if hidden:
         by = "a full or SSM layer hides" if all_to_all(layers) else "the rest of the stack hides"
         warnings.warn(f"{by} {hidden}: check layer by layer", stacklevel=2)
-    elif faults.sized(layers) and len(box.inputs) < n and _sees_all(box, layers):
+    elif faults.sized(layers) and len(box.inputs) < n and _sees_all(box, expected):
         warnings.warn(faults.NOTHING_BLIND, stacklevel=2)
     if faded.any():
         warnings.warn(FADED.format(faults.count(faded)), stacklevel=2)
@@ -59,13 +60,13 @@ def _expected(box: BlackBox, stack: Sequence[Layer]) -> Bools:
     return expected
 
 
-def _sees_all(box: BlackBox, stack: Sequence[Layer]) -> bool:
-    return bool((_expected(box, stack) >= _expected(box, [Full()])).all())
+def _sees_all(box: BlackBox, expected: Bools) -> bool:
+    return bool(expected[_expected(box, [Full()])].all())
 
 
-def compared(box: BlackBox, stack: Sequence[Layer]) -> tuple[list[str], Bools]:
+def _compared(box: BlackBox, expected: Bools, stack: Sequence[Layer]) -> tuple[list[str], Bools]:
     """Lines that name what is wrong, if anything is, and the pairs that faded away."""
-    cols, atol, expected = box.inputs, box.atol, _expected(box, stack)
+    cols, atol = box.inputs, box.atol
     moves, floor = box.moves(cols), box.rounding()
     cut = _cut_short(box, moves, floor, expected, stack)
     for shrink in (8, 64, 512):  # a max or a saturated softmax can miss one change and not another

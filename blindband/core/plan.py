@@ -146,9 +146,8 @@ def _cycles_to_close(stack: Stack, i: int) -> int | None:
 def _counts(stack: Stack, depth: int | None) -> Counter[Causal]:
     """How many layers there are of each kind, cycling the stack to that depth."""
     cycles, extra = divmod(depth or len(stack), len(stack))
-    return Counter({x: cycles * count for x, count in Counter(stack).items()}) + Counter(
-        stack[:extra]
-    )
+    repeated = Counter({x: cycles * count for x, count in Counter(stack).items()})
+    return repeated + Counter(stack[:extra])
 
 
 def price(stack: Stack, n: int, depth: int | None = None) -> tuple[int, int]:
@@ -163,11 +162,11 @@ def cached_peak(stack: Stack, n: int, depth: int | None = None) -> int:
     If many unrelated chunk sizes make that walk too long, the result is an upper bound.
     """
     counts, best = _counts(stack, depth), 0
-    chunks = {x.c: count for x, count in counts.items() if isinstance(x, Chunk)}
+    chunks = {x: count for x, count in counts.items() if isinstance(x, Chunk)}
     for _ in range(2 + 5000 // len(counts)):
-        rest = sum(count * x.price(n)[1] for x, count in counts.items() if not isinstance(x, Chunk))
-        best = max(best, rest + sum(count * (n % c or c) for c, count in chunks.items()))
-        bound = rest + sum(count * min(n, c) for c, count in chunks.items())
-        if bound <= best or not (n := max((n - 1) // c * c for c in chunks)):
+        cached = {x: count * x.price(n)[1] for x, count in counts.items()}
+        filled = cached | {x: count * min(n, x.c) for x, count in chunks.items()}
+        best, bound = max(best, sum(cached.values())), sum(filled.values())
+        if bound <= best or not (n := max((n - 1) // x.c * x.c for x in chunks)):
             return best
     return bound
