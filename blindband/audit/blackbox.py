@@ -9,7 +9,6 @@ import numpy as np
 
 from ..core.arrays import Array, host, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
-from ..core.layers import TINY
 from ..core.limits import whole_number
 from .gaps import SHRINK
 from .inputs import (
@@ -20,10 +19,9 @@ from .inputs import (
     holds_ids,
     is_foreign,
     positions_to_try,
-    precision_between,
     sequence_values,
 )
-from .precision import check_repeats
+from .precision import check_repeats, precision_between
 from .segments import PADDING, segment_ids
 
 Function = Callable[[Any], Array]
@@ -83,8 +81,8 @@ class BlackBox:
         """About the least move that each output can show."""
         other = self.x.copy()  # x itself may be round numbers, which use few bits
         other[0] = Replacer(self.x, self.rng)(other[0])
-        eps = precision_between(self.given, np.vstack([self.base, self.output(other)])).eps
-        return np.maximum(eps * np.abs(self.base).mean(axis=1), max(self.atol, TINY))
+        precision = precision_between(self.given, np.vstack([self.base, self.output(other)]))
+        return np.maximum(precision.least_moves(self.base), self.atol)
 
     def moves(self, attempt: int, cols: Ints) -> Floats:
         """[i, c]: how far output i moves when input cols[c] is replaced; 0 if by atol or less."""

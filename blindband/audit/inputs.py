@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import Array, finfo, host, is_from
+from ..core.arrays import Array, check_supported, host, is_from
 from ..core.intervals import Floats, Ints
 from ..core.limits import whole_number
-from .precision import Precision, precision_of, precision_with
 
 Values = NDArray[Any]
 MAX_PROBED = 2**30  # outputs x inputs tried: 8 GB of moves
@@ -44,6 +43,7 @@ def sequence_values(x: Array) -> Values:
     """x in NumPy, if it is one sequence of floats or token ids."""
     if isinstance(x, tuple) and any(len(getattr(part, "shape", ())) > 1 for part in x):
         raise ValueError("x is a tuple, not one array; for q, k and v, use assert_kernel")
+    check_supported("x", x)
     values = host(x)
     if not np.can_cast(values.dtype, np.clongdouble) or not np.isfinite(values).all():
         raise ValueError(f"x must hold finite floats or integer token ids ({values.dtype} given)")
@@ -73,14 +73,6 @@ def as_rows(outputs: Values, length: int | None, who: str) -> Floats:
         )
     wide = np.complex128 if outputs.dtype.kind == "c" else np.float64
     return np.array(outputs, dtype=wide, order="C").reshape(len(outputs), -1).view(np.float64)
-
-
-def precision_between(x: Array, outputs: Floats) -> Precision:
-    """The coarser of x's type and the type that the outputs' bits show."""
-    eps = precision_of(outputs).eps
-    if "float" in str(getattr(x, "dtype", "")):
-        eps = max(eps, float(finfo(x).eps))
-    return precision_with(eps)
 
 
 class Replacer:

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..core.exact import support
 from ..core.intervals import Floats, Ints, holds
-from ..core.layers import TINY, Layer
+from ..core.layers import Layer
 from ..read.text import stack_text
 from .gaps import SHRINK, compare
 from .harness import EMBEDDING, FINAL, Harness, Inputs
 from .pairs import Expected, Found, expected_pairs
-from .precision import check_repeats
+from .precision import check_repeats, shares_off, sizes_of
 from .schedules import (
     Call,
     Difference,
@@ -24,7 +24,6 @@ from .schedules import (
     prefill_then,
     run_schedule,
     simplest_difference,
-    sizes_of,
 )
 from .words import behaviour_lines, fault_lines
 
@@ -103,8 +102,7 @@ class LayerAudit:
         return np.where(moves > jitter, moves, 0.0)
 
     def rounding(self, part: Any) -> Floats:
-        size = np.abs(self.base.get(part, self.embedded)).mean(axis=1)
-        return np.maximum(self.harness.precision.eps * size, TINY)
+        return self.harness.precision.least_moves(self.base.get(part, self.embedded))
 
     def findings(self, changed: Collection[int], meant: dict[Any, Block]) -> dict[Any, Found]:
         """What each of these parts reads, against what it is meant to."""
@@ -189,11 +187,8 @@ class LayerAudit:
     def decoding_error(self) -> float:
         """How far single tokens are from one pass, as a share of an output's size."""
         (schedule,) = prefill_then(self.n, [self.n // 2], 1, longest=self.n)
-        errors = []
-        for part, values in self.run(self.inputs, schedule).items():
-            right = self.base[part][: len(values)]
-            errors.append((np.abs(values - right).max(axis=1) / sizes_of(right)).max())
-        return float(max(errors))
+        decoded = self.run(self.inputs, schedule).items()
+        return max(shares_off(x, self.base[part][: len(x)]).max() for part, x in decoded)
 
     def difference(self, schedules: Iterable[Schedule], share: float) -> Difference | None:
         tolerances = {part: share * sizes_of(values) for part, values in self.base.items()}

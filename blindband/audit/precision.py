@@ -1,30 +1,42 @@
-"""How much of a difference is rounding."""
+"""How much of a difference is rounding. Every audit takes its tolerances from here."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..core.arrays import Array, finfo
 from ..core.intervals import Floats
+from ..core.layers import TINY
+
+ROUNDINGS = 4  # that an attention weight goes through: its exp, the sum, the quotient, the output
 
 
 @dataclass(frozen=True)
 class Precision:
-    """A float type. Its bounds are shares of an output's size, set above what right code gave."""
+    """How some code rounds. `stray` and `recut` are shares of an output's size, and are set above
+    what right code gave."""
 
     name: str
-    bits: int  # stored bits of the significand
+    eps: float  # one rounding, as a share of the number
+    floor: float  # an attention weight this small may become 0
     stray: float  # how far rounding can move an output that does not read what was changed
     recut: float  # how far two orders of the same sums can differ, as with and without a cache
 
-    @property
-    def eps(self) -> float:
-        return 2.0**-self.bits
+    def least_moves(self, outputs: Floats) -> Floats:
+        """About the least move that each row of outputs can show."""
+        return np.maximum(self.eps * np.abs(outputs).mean(axis=-1), TINY)
+
+    def weight_slack(self, weights: Floats, n: int, keys: float = 1) -> Floats:
+        """How far off an attention weight on that many of n keys can be. Even a weight of 0 may
+        take a rounding of the average weight, 1/n."""
+        return ROUNDINGS * (self.eps * (np.abs(weights) + keys / n) + keys * self.floor)
 
 
-BFLOAT16 = Precision("bfloat16", bits=7, stray=3e-2, recut=5e-2)
-FLOAT16 = Precision("float16", bits=10, stray=5e-3, recut=1.5e-2)
-FLOAT32 = Precision("float32", bits=23, stray=6e-6, recut=7e-5)
-FLOAT64 = Precision("float64", bits=52, stray=2e-12, recut=4e-10)
+# A bfloat16 kernel may hold its weights in float16, and a float64 one in float32.
+BFLOAT16 = Precision("bfloat16", eps=2.0**-7, floor=2.0**-24, stray=3e-2, recut=5e-2)
+FLOAT16 = Precision("float16", eps=2.0**-10, floor=2.0**-24, stray=5e-3, recut=1.5e-2)
+FLOAT32 = Precision("float32", eps=2.0**-23, floor=1e-36, stray=6e-6, recut=7e-5)
+FLOAT64 = Precision("float64", eps=2.0**-52, floor=1e-36, stray=2e-12, recut=4e-10)
 COARSEST_FIRST = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 
 
@@ -33,12 +45,26 @@ def precision_with(eps: float) -> Precision:
     return next((x for x in reversed(COARSEST_FIRST) if x.eps >= eps), BFLOAT16)
 
 
-def precision_of(values: Floats) -> Precision:
-    """The coarsest type that holds these float64 values, whatever dtype they came back in."""
-    if (values == values.round()).all():  # whole numbers say nothing
-        return FLOAT64
-    used = int(np.bitwise_or.reduce(values.view(np.uint64), axis=None))
-    return next(x for x in COARSEST_FIRST if used % 2 ** (FLOAT64.bits - x.bits) == 0)
+def precision_between(x: Array, outputs: Floats) -> Precision:
+    """The coarser of x's type and the coarsest type that holds these float64 outputs."""
+    eps = float(finfo(x).eps) if "float" in str(getattr(x, "dtype", "")) else FLOAT64.eps
+    if (outputs != outputs.round()).any():  # whole numbers fit any type, so they say nothing
+        bits = int(np.bitwise_or.reduce(outputs.view(np.uint64), axis=None))
+        shown = next(kind for kind in COARSEST_FIRST if bits % int(kind.eps / FLOAT64.eps) == 0)
+        eps = max(eps, shown.eps)
+    return precision_with(eps)
+
+
+def sizes_of(outputs: Floats) -> Floats:
+    """Each row's own size, so that one huge row hides nothing; but no less than the usual one."""
+    sizes = np.abs(outputs).max(axis=-1)
+    return np.maximum(sizes, np.median(sizes) or sizes.max() or 1.0)
+
+
+def shares_off(outputs: Floats, right: Floats) -> Floats:
+    """How far each row is from the right one, as a share of its size. NaN is infinitely far."""
+    shares = np.abs(outputs - right).max(axis=-1) / sizes_of(right)
+    return np.where(np.isnan(shares), np.inf, shares)
 
 
 def check_repeats(what: str, first: Floats, again: Floats, allowed: float, advice: str) -> None:

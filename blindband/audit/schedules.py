@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.intervals import Bools, Floats, Ints, runs
 from ..read.text import counted, spans_text
+from .precision import sizes_of
 
 MOST_CALLS = 256  # a schedule with more than these stops short of the sequence's end
 DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare room suffices
@@ -95,12 +96,6 @@ class Difference:
         if not np.isfinite(self.amount):
             off = "is NaN or infinite"
         return f"fed {schedule_text(self.schedule)}: output {self.position} {off}"
-
-
-def sizes_of(reference: Floats) -> Floats:
-    """Each output's own size, so that one huge output hides nothing; but no less than the usual."""
-    sizes = np.abs(reference).max(axis=1)
-    return np.maximum(sizes, np.median(sizes) or sizes.max() or 1.0)
 
 
 def simplest_difference(

@@ -16,9 +16,9 @@ from ..core.stacks import context_and_position
 from ..read.stack import StackLike, layers_of
 from ..read.text import stack_text
 from .blackbox import BlackBox
-from .inputs import Replacer, Values, as_rows, check_atol, precision_between, sequence_values
+from .inputs import Replacer, Values, as_rows, check_atol, sequence_values
 from .length import enough_to_pass
-from .precision import BFLOAT16, check_repeats
+from .precision import BFLOAT16, check_repeats, precision_between, sizes_of
 from .reach import check_reach
 from .schedules import (
     DRAFTS,
@@ -34,7 +34,6 @@ from .schedules import (
     prefill_then,
     run_schedule,
     simplest_difference,
-    sizes_of,
     with_drafts,
 )
 from .words import failure

@@ -38,8 +38,12 @@ READS = Wording(
 )
 
 
+def paragraph(lines: Sequence[str]) -> str:
+    return "\n  ".join(lines)
+
+
 def failure(lines: Sequence[str]) -> AssertionError:
-    return AssertionError("\n  ".join(lines))
+    return AssertionError(paragraph(lines))
 
 
 def fault_lines(found: Found, wording: Wording = MOVES, first_row: int = 0) -> list[str]:

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .intervals import Bools, Ints
 
@@ -19,6 +19,19 @@ def is_from(library: str, thing: object) -> bool:
     return isinstance(thing, getattr(sys.modules.get(library), CLASSES[library], ()))
 
 
+def check_supported(name: str, array: Array) -> None:
+    """Refuse an array, such as MLX's or CuPy's, that NumPy can neither read nor imitate."""
+    if isinstance(array, np.ndarray) or is_from("torch", array) or is_from("jax", array):
+        return
+    with suppress(TypeError, ValueError, RuntimeError):
+        if not hasattr(array, "dtype") or np.asarray(array).dtype == array.dtype:
+            return
+    raise ValueError(
+        f"{name} is of type {type(array).__module__}.{type(array).__name__}, but only the arrays of"
+        " NumPy, PyTorch and JAX are supported. Pass one of those, and convert inside your function"
+    )
+
+
 def host(array: Array) -> NDArray[Any]:
     """The values in NumPy. Floats that NumPy lacks, such as bfloat16, become float32."""
     if is_from("torch", array):
@@ -28,27 +41,32 @@ def host(array: Array) -> NDArray[Any]:
     return values.astype(np.float32) if values.dtype.name.startswith(("bf", "float8")) else values
 
 
-def like(template: Array, values: NDArray[Any]) -> Array:
-    """A new array of these values, in the template's library, type, layout and device."""
+def like(template: Array, values: ArrayLike) -> Array:
+    """A new array of these values, with the template's library, shape, type, layout and device."""
     if is_from("torch", template):
         torch = sys.modules["torch"]
-        return torch.empty_like(template).copy_(
-            torch.from_numpy(np.require(values, None, ["C", "W"]))
-        )
-    own = values.astype(template.dtype, order="C")
+        given = torch.from_numpy(np.require(values, None, ["C", "W"]))
+        return torch.empty_like(template).copy_(given)
+    own = np.empty(template.shape, template.dtype)
+    own[...] = np.asarray(values).astype(own.dtype, copy=False)
     if is_from("jax", template):
         return sys.modules["jax"].device_put(own, template.sharding)
     return own
 
 
-def detached(array: Array) -> Array:
-    """The same memory and strides, with no gradient asked for."""
+def lent(array: Array) -> Array:
+    """The same memory and strides, with no gradient asked for.
+
+    JAX's arrays have no strides, and a function may delete its arguments, so they are copied.
+    """
+    if is_from("jax", array):
+        return array.copy()
     return array.detach() if is_from("torch", array) else array
 
 
 def overwrite(array: Array, values: NDArray[Any]) -> None:
-    """Put these values into a NumPy or torch array. JAX's cannot have been changed."""
-    detached(array)[...] = like(array, values)
+    """Put these values into a NumPy or torch array."""
+    lent(array)[...] = like(array, values)
 
 
 def finfo(array: Array) -> Any:
@@ -97,3 +115,24 @@ def rule_answers(rule: MaskRule, b: int, h: int, q: Ints, k: Ints) -> Bools:
             f" with & | ~ for and, or, not: {error}"
         ) from error
     return allowed
+
+
+def rule_uses(rule: MaskRule, name: str) -> bool:
+    """Whether a rule's answer is made from its argument "b" or "h".
+
+    An index past the end of a captured table would end the process's use of a GPU, so only 0 is
+    asked about: twice over, along an extra axis, which a rule that uses it passes on or trips over.
+    """
+
+    def doubled(b: Any, h: Any, q: Any, kv: Any) -> Any:
+        given = {"b": b, "h": h}
+        given[name] = given[name][None, None, None][[0, 0]]
+        return rule(given["b"], given["h"], q, kv)
+
+    first = np.zeros(1, dtype=np.int64)
+    rule_answers(rule, 0, 0, first[:, None], first)
+    try:
+        rule_answers(doubled, 0, 0, first[:, None], first)
+    except ValueError:
+        return True
+    return False

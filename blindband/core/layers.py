@@ -8,14 +8,12 @@ planner         last_reader(j)    the last position that reads j, sinks and stri
                 price(n)          scores over n positions, and keys cached at the last
 """
 
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
 
-from .arrays import Array, MaskRule, host, rule_answers
+from .arrays import Array, MaskRule, host, rule_answers, rule_uses
 from .intervals import Bools, Floats, Ints, Spans, holds, runs, span, union
 from .limits import MAX_CONTEXT, MAX_MASKED, MAX_SCATTERED, check_fields, whole_number
 
@@ -23,7 +21,6 @@ FOREVER = 2**62  # a position past every context
 PAST_MEASURED = 2**30  # a position past every measured context, which still fits in int32
 TINY = float(np.finfo(np.float64).tiny)  # below this, float64 is subnormal
 MASK_ROWS = 64  # queries that a Mask is asked about at a time
-SAMPLED_QUERIES, SAMPLED_HEADS, SAMPLED_BATCH = 7, 128, 8  # to see if a rule depends on h or b
 
 
 class Kind:
@@ -67,8 +64,8 @@ class Kind:
     def check_context(self, n: int) -> None:
         """Refuse a context that this layer cannot be followed through."""
 
-    def caveat(self, n: int, i: int, every_batch_row: bool) -> str:
-        """What an answer for output i would leave out, if anything."""
+    def caveat(self) -> str:
+        """What an answer would leave out, if anything."""
         return ""
 
 
@@ -336,23 +333,14 @@ class Mask(Kind):
         if self.shape not in (None, (n, n)):
             raise ValueError(f"a Mask has shape {self.shape}, but the context is {n}")
 
-    def caveat(self, n: int, i: int, every_batch_row: bool) -> str:
+    def caveat(self) -> str:
         if not callable(self.rule):
             return ""
-        if self.heads == 1 and self._varies(n, i, [(0, h) for h in range(1, SAMPLED_HEADS)]):
+        if self.heads == 1 and rule_uses(self.rule, "h"):
             return "a Mask's rule depends on h, but heads=1: pass heads=H"
-        if not every_batch_row and self._varies(n, i, [(b, 0) for b in range(1, SAMPLED_BATCH)]):
+        if rule_uses(self.rule, "b"):
             return "a Mask's rule depends on b; this is for batch row 0"
         return ""
-
-    def _varies(self, n: int, i: int, others: Iterable[tuple[int, int]]) -> bool:
-        """Whether any of these (b, h) differs from (0, 0), at query i or a few others."""
-        q = np.append(np.linspace(0, n - 1, SAMPLED_QUERIES, dtype=np.int64), i)[:, None]
-        k = np.arange(n)
-        first = self.head(0, 0, q, k)
-        with suppress(ValueError):  # past the end of a table that the rule has captured
-            return any(not np.array_equal(self.head(b, h, q, k), first) for b, h in others)
-        return False
 
     def reads(self, spans: Spans, n: int) -> Spans:
         positions = np.arange(n)

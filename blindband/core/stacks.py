@@ -54,6 +54,6 @@ def context_and_position(stack: Sequence[Layer], context: int, position: int) ->
         layer.check_context(n)
     i = whole_number("position", position, -n, n - 1) % n
     for layer in layers:
-        if caveat := layer.caveat(n, i, every_batch_row=False):
+        if caveat := layer.caveat():
             warnings.warn(caveat, stacklevel=3)
     return n, i

@@ -13,7 +13,7 @@ from ..segments import PADDING, places, segment_ids
 from .calls import Head, Kernel
 
 RUNS_AT_EACH_END = 2  # of a query's keys, whose edges are tried; a stride makes thousands
-PAIRS_AT_A_TIME = 2**18  # that a Mask is asked about: few calls of its rule, and little memory
+PAIRS_AT_A_TIME = 2**18  # few calls of a Mask's rule, and little memory
 
 
 class Allowed:
@@ -73,32 +73,34 @@ class Allowed:
                 allowed = self.pairs((b, h), queries, keys)
             yield (b, h), allowed, distance
 
+    def tiles(self, queries: Ints) -> Iterator[Ints]:
+        """As many queries at a time as can be asked about every key."""
+        step = max(1, PAIRS_AT_A_TIME // self.box.n)
+        return (queries[start : start + step] for start in range(0, len(queries), step))
+
     def live_queries(self) -> Bools:
         """(batch, heads, queries): those that may read any key at all."""
         box = self.box
         live = np.repeat(self.query_ids[:, None] != PADDING, box.heads, axis=1)
         if self.mask:
-            step = max(1, PAIRS_AT_A_TIME // box.n)
             for head in box.each_head():
-                for start in range(0, box.queries, step):
-                    queries = np.arange(start, min(start + step, box.queries))
+                for queries in self.tiles(np.arange(box.queries)):
                     live[head][queries] = self.pairs(head, queries, np.arange(box.n)).any(axis=1)
         return live
 
-    def middle_queries(self) -> tuple[Ints, Bools]:
-        """One query of each batch row, and the keys that it reads in no head, as (batch, 1, keys).
-
-        It is at an even position if it can be, so that it ends no block.
-        """
+    def middle_queries(self) -> tuple[Bools, Bools]:
+        """One query of each batch row, as (batch, 1, queries), and the keys that it may read in no
+        head, shaped as k's. It is at an even position if it can be, so that it ends no block."""
         box = self.box
-        queries = np.zeros(box.batch, dtype=np.int64)
-        unread = np.zeros((box.batch, 1, box.n), dtype=bool)
+        chosen = np.zeros((box.batch, 1, box.queries), dtype=bool)
+        masked = np.zeros(box.keys_shape, dtype=bool)
         for b in np.flatnonzero(~box.ignored.all(axis=(1, 2))).tolist():
             live = np.flatnonzero(~box.ignored[b].all(axis=0))
             even = live[self.positions[b, live] % 2 == 0]
-            queries[b] = even[len(even) // 2] if len(even) else live[0]
-            unread[b] = ~np.any([self.row((b, h), queries[b]) for h in range(box.heads)], axis=0)
-        return queries, unread
+            query = even[len(even) // 2] if len(even) else live[0]
+            chosen[b, 0, query] = True
+            masked[b] = ~np.any([self.row((b, h), query) for h in range(box.heads)], axis=0)
+        return chosen, masked
 
     def edge_keys(self) -> Ints:
         """The keys on both sides of each edge of the last query's reach, and some between them."""

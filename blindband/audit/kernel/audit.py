@@ -1,18 +1,17 @@
 """Hold an attention kernel against a layer, in every batch row and head.
 
-The weights are read a block of keys at a time, four times over, and no block is kept:
+With a one-hot v, a kernel's output is its weights. They are read a block of keys at a time, and no
+block is kept. The checks that can name a cause come first:
 
-    at k = 0                    their zeros are the layer's                 zeros.py
-    with each half of k raised  a weight changes only with its own key      ratios.py
-    on noise                    the zeros do not depend on the data         zeros.py
-
-Zeros on noise that could be underflow cost a fifth reading, on quieter noise.
-A few more calls find the kernel's scale and rounding (scale.py), and check whole rows (rows.py).
-A bias may take far weights to zero, or hide a key that is counted twice (bias.py).
+    at k = 0    a weight is zero just where the layer masks its key       zeros.py, bias.py
+    on noise    each row is made from its own q, and its own keys         sources.py
+                the caller's arrays give what copies of them give         given.py
+                the outputs and weights equal an independent answer       answer.py
 """
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,23 +20,19 @@ from ...core.intervals import Ints
 from ...core.layers import Attention
 from ...read.stack import StackLike, layers_of
 from ...read.text import stack_text
-from ..words import failure
-from . import rows
+from ..precision import BFLOAT16, FLOAT32, ROUNDINGS
+from ..words import failure, paragraph
 from .allowed import Allowed
-from .bias import Fall, bent_rows, counted_twice
+from .answer import Plain, Reference, fitting_scale, output_lines, worst_weight
+from .bias import Bias, counted_twice
 from .calls import Kernel, KernelFunction
-from .ratios import NOT_A_SOFTMAX, Ratios
-from .scale import WIDE_FLOOR, calibrate, measure_rounding, ordinary_noise
+from .given import layout_faults, reads_nan
+from .noise import draw_noise, measured_precision
+from .sources import Sources
 from .zeros import Zeros
 
-# A zero is excused where its weight was due to be within these many e-folds of the floor.
-FALL_MARGIN = 3  # the line of the fall is only a fit
-NOISE_MARGIN = 5  # on noise, this many more for each unit that a key's score rises by
-SPREAD_IF_WIDE = 3  # of the scores on noise, where no 16-bit float is near to underflow
-QUIETER = 64  # k is divided by this, so that scores lie within 1 of each other at a scale of 1
-FAR_FROM_THE_FLOOR = 0.45  # of the way from 1 down to the floor, in logs
-BY_CHANCE = 1e-5  # odds that are taken as never
-TOO_COARSE = 1 / 16  # with an eps above this, rounding is as large as a key's rise
+FEWEST_QUERIES = 256  # that are compared with plain attention, where inputs= asks for a sample
+COARSE = 4 * BFLOAT16.eps  # a bfloat16 kernel that rounds at every step stays below this
 
 
 def assert_kernel(
@@ -50,11 +45,14 @@ def assert_kernel(
     segments: Array = None,
     inputs: Iterable[int] | None = None,
     lengths: Array = None,
+    reference: KernelFunction | None = None,
 ) -> None:
     """Raise an AssertionError that names the fault, unless each head is a softmax over the keys
-    that the layer allows."""
+    that the layer allows. Warn if it differs from plain attention; or, given reference(q, k, v),
+    raise if it differs from that."""
     __tracebackhide__ = True
     box = Kernel(kernel, q, k, v)
+    other = None if reference is None else Kernel(reference, q, k, v, name="the reference")
     one, *others = layers_of(layer)
     if others or not isinstance(one, Attention):
         raise ValueError("a kernel is one Window, Full, Chunk or Mask; assert_reach takes stacks")
@@ -66,118 +64,124 @@ def assert_kernel(
     if len(keys) < box.n:
         keys = np.union1d(keys, allowed.edge_keys())
 
-    audit = KernelAudit(box, allowed, keys)
-    if lines := audit.faults():
-        raise failure([f"the kernel does not behave as {stack_text([one])}", *lines])
+    audit = KernelAudit(allowed, keys)
+    audit.check_structure()
+    if other:
+        audit.check_against(other)
+    else:
+        audit.compare_with_plain_attention()
     for caveat in audit.caveats():
         warnings.warn(caveat, stacklevel=2)
 
 
 class KernelAudit:
-    def __init__(self, box: Kernel, allowed: Allowed, keys: Ints) -> None:
-        self.box = box
+    def __init__(self, allowed: Allowed, keys: Ints) -> None:
+        self.box = allowed.box
         self.allowed = allowed
         self.keys = keys
-        self.rng = np.random.default_rng(0)
-        self.rising = calibrate(box, self.rng)
-        self.sample = ordinary_noise(box, self.rng, self.rising)
-        if self.sample.output.any() and not self.rising.has_weights:
-            raise ValueError(f"at k = 0 every weight is 0 or NaN, so {NOT_A_SOFTMAX}")
-        self.rounding = measure_rounding(box, self.sample)
-        self.fall = Fall(box)
-        self.zeros = Zeros(box, self.rising.u, 0.0)
-        self.spread = SPREAD_IF_WIDE if self.rounding.floor == WIDE_FLOOR else 1
-        self.noise_zeros = Zeros(box, self.sample.q, self.spread * self.sample.k)
-        self.untried_arrays = ""
+        rng = np.random.default_rng(0)
+        self.noise = draw_noise(self.box, rng)
+        self.precision = measured_precision(self.box, self.noise)
+        self.bias = Bias(self.box, self.precision)
+        self.zeros = Zeros(allowed, keys, self.bias)
+        self.sources = Sources(allowed, self.noise, self.precision, rng)
+        self.notes: list[str] = []
 
-    def faults(self) -> list[str]:
-        """The first check that fails has the plainest cause."""
-        box, allowed = self.box, self.allowed
-        ratios = Ratios(box, self.rising, self.rounding, self.rng)
-        for block in box.blocks(self.keys):
-            weights = box.weights(self.rising.u, 0.0, block)
-            if not np.isfinite(weights).all():
-                raise ValueError(
-                    "the kernel returned NaN or infinity, for a query that is not padding"
-                )
-            for head, pairs, distance in allowed.by_head(block):
-                self.zeros.add(head, weights[head], pairs, distance)
-                self.fall.add(head, weights[head], pairs, distance)
-            ratios.add(block, weights)
-        del weights
-
-        log_floor = np.log(self.rounding.floor) + FALL_MARGIN
-        return (
-            self.zeros.faults(allowed, self.keys, self.fall, log_floor)
-            or counted_twice(allowed, self.keys, self.fall, self.rising, self.rounding)
-            or rows.foreign_values(box, allowed)
-            or self._skipped_on_noise(log_floor)
-            or ratios.faults(allowed, is_bent=bool(bent_rows(self.fall, box)))
-            or rows.foreign_queries(box, self.sample, self.rounding, self.rng)
-            or self._callers_arrays()
-        )
-
-    def _skipped_on_noise(self, log_floor: float) -> list[str]:
-        lines = self._unexplained_zeros(self.noise_zeros, log_floor)
-        if not lines and self.noise_zeros.missing and not self.zeros.missing:
-            # Those zeros passed as underflow. Quiet noise cannot underflow; a top-k still skips.
-            quiet = Zeros(self.box, self.sample.q, self.sample.k / QUIETER)
-            lines = self._unexplained_zeros(quiet, log_floor)
+    def _fail_on(self, lines: list[str]) -> None:
+        __tracebackhide__ = True
         if lines:
-            lines.append("the pattern is right at k = 0, so keys are chosen depending on the data")
-        return lines
+            title = f"the kernel does not behave as {stack_text([self.allowed.layer])}"
+            raise failure([title, *lines])
 
-    def _unexplained_zeros(self, zeros: Zeros, log_floor: float) -> list[str]:
-        """Read the weights at that q and k, for zeros that underflow does not explain."""
-        for block in self.box.blocks(self.keys):
-            weights = self.box.weights(zeros.q, zeros.k, block)
+    def check_structure(self) -> None:
+        """The first check that fails has the plainest cause."""
+        __tracebackhide__ = True
+        self._read_weights_at_zero()
+        self._fail_on(
+            self.zeros.faults()
+            or counted_twice(self.box, self.keys, self.bias)
+            or self.sources.foreign_values()
+            or self.sources.unread_q_or_k(self.bias)
+            or self.sources.misplaced_keys()
+            or self.sources.masked_keys()
+            or self.sources.foreign_queries()
+        )
+        if reads_nan(self.allowed):
+            self.notes.append(
+                "q, k or v holds NaN or infinity where it is read, so your own arrays were not tried"
+            )
+        else:
+            self._fail_on(layout_faults(self.allowed, self.precision))
+
+    def _read_weights_at_zero(self) -> None:
+        box = self.box
+        if self.noise.output.any() and not np.nan_to_num(box(0.0, 0.0, 1)).any():
+            raise ValueError(
+                "at k = 0 every weight is 0 or NaN, so this is not a softmax: check it with"
+                " assert_reach"
+            )
+        for block in box.blocks(self.keys):
+            weights = box.finite(box.weights(0.0, 0.0, block))
             for head, pairs, distance in self.allowed.by_head(block):
-                zeros.add(head, weights[head], pairs, distance)
-        spread = self.spread * self._own_spread(zeros)
-        return zeros.faults(self.allowed, self.keys, self.fall, log_floor + NOISE_MARGIN * spread)
+                self.zeros.add(head, weights[head], pairs, distance)
+                self.bias.add(head, weights[head], pairs, distance)
 
-    def _own_spread(self, zeros: Zeros) -> float:
-        """How widely the kernel spreads the scores of noise, if that could not be calibrated to 1.
+    def check_against(self, other: Kernel) -> None:
+        __tracebackhide__ = True
+        other.ignored = self.box.ignored
+        theirs = measured_precision(other, self.noise)
+        # Two right functions may round a RoPE angle or a bias apart, and those grow with n.
+        eps = max(self.precision.eps, theirs.eps, self.box.n * FLOAT32.eps / ROUNDINGS)
+        self.precision = replace(theirs, eps=eps, floor=max(self.precision.floor, theirs.floor))
+        if lines := self._differences(Reference(other, self.noise)):
+            raise failure(["on random q, k and v, the kernel differs from the reference", *lines])
 
-        Skipped keys spoil the calibration too. But scores that are wide enough to underflow leave
-        some weights on the way down to the floor, and skipping leaves none.
-        """
-        depth = np.log(zeros.least_weight) / np.log(self.rounding.floor)
-        beside_the_top = max(0, zeros.weights_seen - int((~self.box.ignored).sum()))
-        if 0 < depth < FAR_FROM_THE_FLOOR and depth**beside_the_top < BY_CHANCE:
-            return 1.0
-        return max(1.0, self.rising.rise)
+    def compare_with_plain_attention(self) -> None:
+        """It takes the same share of the queries as was tried of the keys."""
+        __tracebackhide__ = True
+        box = self.box
+        if self.noise.k.shape[3] != box.key_width:
+            self.notes.append("q and k differ in width, so to check the values, pass reference=")
+            return
+        count = max(FEWEST_QUERIES, box.queries * len(self.keys) // box.n)
+        queries = np.unique(np.linspace(0, box.queries - 1, count).round().astype(np.int64))
+        plain = Plain(self.allowed, self.noise, queries, scale=box.key_width**-0.5)
+        if not (lines := self._differences(plain)):
+            return
+        if (scale := fitting_scale(plain, self.precision)) is not None:
+            lines.append(f"a scale of {scale:.3g} fits, where 1/sqrt(D) is {plain.scale:.3g}")
+        title = "on random q, k and v, the kernel differs from softmax(q k^T / sqrt(D)) v"
+        advice = "if that is meant, as with a bias, a sink logit, a cap or RoPE, pass reference="
+        self.notes.append(paragraph([title, *lines, advice]))
 
-    def _callers_arrays(self) -> list[str]:
-        lines, self.untried_arrays = rows.callers_arrays(self.box, self.allowed, self.rounding)
+    def _differences(self, answer: Plain | Reference) -> list[str]:
+        __tracebackhide__ = True
+        box, noise = self.box, self.noise
+        lines = output_lines(noise, answer, self.precision)
+        if worst := worst_weight(box, noise, answer, self.keys, self.precision):
+            self._fail_on(self.sources.unread_key(worst.row, worst.key, self.bias))
+            b, h, query = worst.row
+            lines.append(
+                f"batch row {b}, head {h}: query {query}'s weight on key {worst.key} is"
+                f" {worst.weight:.4g}, expected {worst.expected:.4g}"
+            )
+        if lines:
+            sums = box(noise.q, noise.k, 1)[~box.ignored, 0]
+            ends = dict.fromkeys(f"{x:.3g}" for x in (sums.min(), sums.max()))
+            lines.append(f"each query's weights sum to {' to '.join(ends)}")
         return lines
 
     def caveats(self) -> list[str]:
-        """What a pass leaves unchecked."""
-        caveats = [
-            self.allowed.layer.caveat(self.box.n, self.box.n - 1, every_batch_row=True),
-            self.untried_arrays,
-            rows.shared_value_scale(self.box, self.allowed, self.sample, self.rounding),
-        ]
+        """What a pass leaves in doubt."""
+        caveats = [*self.notes, *self.zeros.caveats(), self.sources.masked_values()]
         if len(idle := np.flatnonzero(self.box.ignored.all(axis=(1, 2)))):
             caveats.append(
                 f"batch row {', '.join(map(str, idle))} was not checked: all its queries are"
                 " padding or allowed no key. If they follow each row's own keys, pass lengths="
             )
-        if self.zeros.missing:
+        if self.precision.eps > COARSE:
             caveats.append(
-                f"a bias took {self.zeros.missing:,} far weights to zero, so the far edge is"
-                " unchecked: try the kernel without it too"
-            )
-        steepest = max(self.fall.slope(head) for head in self.box.each_head())
-        if self.noise_zeros.missing and steepest * self.box.n < 1:  # so no bias explains them
-            caveats.append(
-                "on noise some weights are zero, where they could have underflowed: keys that are"
-                " skipped depending on the data were not ruled out"
-            )
-        if self.rounding.eps > TOO_COARSE:
-            caveats.append(
-                f"the outputs are rounded by about {self.rounding.eps:.0%}, so only the weights'"
-                " zeros could be checked"
+                f"the outputs are rounded by about {self.precision.eps:.0%}, so the mask was"
+                " checked, but a fault in the values could pass"
             )
         return [caveat for caveat in caveats if caveat]

@@ -1,110 +1,78 @@
 """What the weights at k = 0 show: how a bias falls with distance, and keys counted twice.
 
-With no bias a row's log weights are level, and under ALiBi they lie on a falling line.
+With no bias a row's weights are level, and under ALiBi their logs lie on a falling line.
 """
 
 import numpy as np
 
 from ...core.intervals import Bools, Floats, Ints, runs
 from ...read.text import spans_text
-from .allowed import Allowed
+from ..precision import ROUNDINGS, Precision
 from .calls import Head, Kernel
-from .scale import ROUNDINGS, Rising, Rounding
 
 NO_SLOPE = 1e-30  # stands for 0: no context is long enough for it to matter
-TWICE = np.log(2)
-BENT = TWICE**2 / 8  # squared distance from the line; one key counted twice gives over twice this
-FEWEST_STEPS = 4  # between keys, for their median to be the slope though some are jumps
+FIT_MARGIN = 3  # e-folds above the floor at which a weight may vanish, as the line is only a fit
 
 
-class Fall:
-    """A least-squares line of log weight y against distance d, within the rows of each head."""
+class Bias:
+    """Each row's least, largest and total weight, and a line of log weight y against distance d."""
 
-    def __init__(self, box: Kernel) -> None:
-        self.sums = np.zeros((box.batch, box.heads, 6, box.queries))  # of 1, d, y, d², d·y, y²
+    def __init__(self, box: Kernel, precision: Precision) -> None:
+        self.precision = precision
+        self.least = np.full(box.ignored.shape, np.inf)
+        self.largest = np.zeros(box.ignored.shape)
+        self.total = np.zeros(box.ignored.shape)
+        self.sums = np.zeros((box.batch, box.heads, 5, box.queries))  # of 1, d, y, d² and d·y
 
     def add(self, head: Head, weights: Floats, allowed: Bools, distance: Ints) -> None:
         rows = np.flatnonzero(allowed.any(axis=1))
-        read = allowed[rows] & (weights[rows] > 0)
-        d = np.where(read, distance[rows], 0)
-        y = np.log(np.where(read, weights[rows], 1))
+        weights, at = weights[rows], (*head, rows)
+        read = allowed[rows] & (weights > 0)
+        self.least[at] = np.minimum(self.least[at], weights.min(1, where=read, initial=np.inf))
+        self.largest[at] = np.maximum(self.largest[at], weights.max(1, where=read, initial=0))
+        self.total[at] += weights.sum(axis=1, where=read)
+
+        d, y = np.where(read, distance[rows], 0), np.log(np.where(read, weights, 1))
         sums = [x.sum(axis=1, dtype=np.float64) for x in (read, d, y)]
-        sums += [np.einsum("qk,qk->q", *x, dtype=np.float64) for x in ((d, d), (d, y), (y, y))]
+        sums += [np.einsum("qk,qk->q", d, x, dtype=np.float64) for x in (d, y)]
         self.sums[head][:, rows] += sums
 
-    def _spreads(self, head: Head) -> tuple[Floats, Floats, Floats]:
-        """Each row's sums of d², d·y and y², about its own means."""
-        count, d, y, dd, dy, yy = self.sums[head]
-        count = np.maximum(count, 1)
-        return dd - d * d / count, dy - d * y / count, yy - y * y / count
+    def horizons(self, head: Head) -> Floats:
+        """For each row, the distance from which its weights may have fallen below the floor.
 
-    def slope(self, head: Head) -> float:
-        """How much the log weight falls with each step of distance."""
-        dd, dy, _ = self._spreads(head)
-        return float(-dy.sum() / dd.sum()) if dd.sum() > 0 else 0.0
-
-    def misfits(self, head: Head, slope: float) -> Floats:
-        """Each row's sum of squared distances from a line with that slope."""
-        dd, dy, yy = self._spreads(head)
-        return yy + 2 * slope * dy + slope**2 * dd
-
-    def horizons(self, head: Head, log_floor: float) -> Floats:
-        """For each row, the distance from which its weights may have fallen below the floor."""
+        The line is fitted by least squares, with one slope for the head and a height for each row.
+        """
         has_weights = self.sums[head][0] > 0
-        count, d, y = self.sums[head][:3, has_weights]
-        slope = max(self.slope(head), NO_SLOPE)
-        heights = (y + slope * d) / count  # each row's line, at distance 0
-        headroom = np.full(len(has_weights), heights.min(initial=0.0) - log_floor)
-        headroom[has_weights] = heights - log_floor
-        return headroom / slope
+        count, d, y, dd, dy = self.sums[head][:, has_weights]
+        spread = (dd - d * d / count).sum()
+        slope = max(-(dy - d * y / count).sum() / spread if spread > 0 else 0.0, NO_SLOPE)
+        fitted = (y + slope * d) / count
+        heights = np.full(len(has_weights), fitted.min(initial=0.0))
+        heights[has_weights] = fitted
+        return (heights - np.log(self.precision.floor) - FIT_MARGIN) / slope
+
+    def is_multiple(self, weights: Floats, times: int, of: Floats) -> Bools:
+        return np.abs(weights - times * of) <= ROUNDINGS * self.precision.eps * weights
+
+    def level_rows(self) -> Bools:
+        """(batch, heads, queries): the rows that show no bias."""
+        return self.is_multiple(self.largest, 1, self.least) | (self.total == 0)
 
 
-def bent_rows(fall: Fall, box: Kernel) -> dict[Head, int]:
-    """For each head that has a row off its line, the row that is farthest off."""
-    misfits = {head: fall.misfits(head, fall.slope(head)) for head in box.each_head()}
-    return {head: int(x.argmax()) for head, x in misfits.items() if x.max() > BENT}
-
-
-def counted_twice(
-    allowed: Allowed, keys: Ints, fall: Fall, rising: Rising, rounding: Rounding
-) -> list[str]:
-    """Read the bent rows again. If they are all lines but for doubled weights, that is no bias."""
-    box, bent = allowed.box, bent_rows(fall, allowed.box)
-    if not bent:
+def counted_twice(box: Kernel, keys: Ints, bias: Bias) -> list[str]:
+    """A head whose rows are level, but for some weights that are double the others."""
+    level = bias.level_rows()
+    has_three_keys = bias.sums[:, :, 0] > 2  # any two weights could be a slope
+    doubled = ~level & bias.is_multiple(bias.largest, 2, bias.least) & has_three_keys
+    suspects = doubled & (level | doubled | ~has_three_keys).all(axis=2, keepdims=True)
+    if not suspects.any():
         return []
-    keys = keys[np.any([allowed.row(head, query)[keys] for head, query in bent.items()], axis=0)]
-    rows = tuple(np.transpose([(*head, query) for head, query in bent.items()]))
-    weights = np.hstack([box.weights(rising.u, 0.0, block)[rows] for block in box.blocks(keys)])
-
-    lines: list[str] = []
-    for ((b, h), query), row in zip(bent.items(), weights, strict=True):
-        exact = row > ROUNDINGS * rounding.floor / rounding.eps
-        distance = np.abs(allowed.positions[b, query] - keys[exact])
-        found = _doubled(row[exact], distance, rounding)
-        if found is None:
-            return []
-        slope, doubled = found
-        if doubled.any() and not lines:
-            which = spans_text(runs(fall.misfits((b, h), slope) > BENT))
-            lines.append(
-                f"batch row {b}, head {h}: a key is counted twice in rows {which},"
-                f" e.g. query {query} reads key {keys[exact][doubled][0]} twice"
-            )
-    return lines
-
-
-def _doubled(weights: Floats, distance: Ints, rounding: Rounding) -> tuple[float, Bools] | None:
-    """A line's slope, and the weights that are double what it gives; None if no line fits so."""
-    rises, steps = np.diff(np.log(weights)), np.diff(distance)
-    slopes = [0.0]
-    if np.count_nonzero(steps) >= FEWEST_STEPS:
-        slopes.append(float(np.median(-rises[steps != 0] / steps[steps != 0])))
-    error = 2 * (rounding.slack(weights) / weights)[1:] / ROUNDINGS
-    for slope in slopes:
-        slack = error * np.maximum(np.abs(steps), 1) if slope else error
-        jumps = (rises + slope * steps) / TWICE
-        whole_jumps = np.where(slack < TWICE / 4, jumps.round(), 0)  # a long step hides a jump
-        levels = np.cumsum([0, *whole_jumps])
-        if (np.abs(jumps - whole_jumps) * TWICE <= slack).all() and np.ptp(levels) <= 1:
-            return slope, (levels > levels.min())[: len(weights)]
-    return None
+    b, h, query = np.argwhere(suspects)[0]
+    row = np.hstack([box.weights(0.0, 0.0, block)[b, h, query] for block in box.blocks(keys)])
+    once, twice = (bias.is_multiple(row, times, bias.least[b, h, query]) for times in (1, 2))
+    if not twice.any() or not (once | twice | (row == 0)).all():
+        return []
+    return [
+        f"batch row {b}, head {h}: a key is counted twice in rows {spans_text(runs(doubled[b, h]))},"
+        f" e.g. query {query} reads key {keys[twice][0]} twice"
+    ]

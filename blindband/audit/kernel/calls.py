@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Array, finfo, host, like, no_grad
+from ...core.arrays import Array, check_supported, finfo, host, like, no_grad
 from ...core.intervals import Bools, Floats, Ints
 from ..inputs import positions_to_try
 from ..precision import FLOAT16, FLOAT32
@@ -21,11 +21,14 @@ NO_SET = -1
 class Kernel:
     """A kernel and its arguments."""
 
-    def __init__(self, f: KernelFunction, q: Array, k: Array, v: Array) -> None:
+    def __init__(
+        self, f: KernelFunction, q: Array, k: Array, v: Array, name: str = "the kernel"
+    ) -> None:
         if not callable(f):
-            raise ValueError("the kernel must be a function of q, k and v")
+            raise ValueError(f"{name} must be a function of q, k and v")
         _check_shapes(q, k, v)
         self.f = f
+        self.name = name
         self.arrays = (q, k, v)
         self.batch, self.heads, self.queries, self.key_width = map(int, q.shape)
         _, self.key_heads, self.n, self.width = map(int, v.shape)
@@ -63,7 +66,7 @@ class Kernel:
         if shape != due:
             hint = SWAPPED if shape == (due[0], due[2], due[1], due[3]) else ""
             given = f"shape {shape}" if shape else f"a {type(out).__name__}"
-            raise ValueError(f"the kernel must return an array of shape {due}, not {given}{hint}")
+            raise ValueError(f"{self.name} must return an array of shape {due}, not {given}{hint}")
         values: Floats = host(out).astype(self.dtype)
         values[self.ignored] = 0
         return values
@@ -71,25 +74,27 @@ class Kernel:
     def __call__(self, *values: Any) -> Floats:
         """The output for q, k and v with these values, in new arrays like the caller's."""
         pairs = zip(self.arrays, values, strict=True)
-        return self.call(*(like(x, np.broadcast_to(own, x.shape)) for x, own in pairs))
+        return self.call(*(like(x, own) for x, own in pairs))
 
-    def shares(self, q: Any, k: Any, sets: Ints, count: int) -> Floats:
-        """(batch, heads, queries, count): the weight on each of the numbered sets of keys."""
-        parts = []
-        for start in range(0, count, self.width):
-            v = sets[..., None] == np.arange(start, start + self.width)
-            parts.append(self(q, k, v.view(np.uint8))[..., : count - start])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+    def finite(self, output: Floats) -> Floats:
+        if not np.isfinite(output).all():
+            raise ValueError(f"{self.name} returned NaN or infinity, for a query that is not padding")
+        return output
+
+    def shares(self, q: Any, k: Any, sets: Ints) -> Floats:
+        """Feature c of the output is the weight on all the keys whose set is c."""
+        return self(q, k, sets[..., None] == np.arange(self.width))
 
     def weights(self, q: Any, k: Any, keys: Ints) -> Floats:
-        """(batch, heads, queries, keys)."""
-        sets = np.full(self.n, NO_SET)
-        sets[keys] = np.arange(len(keys))
-        return self.shares(q, k, sets, len(keys))
+        """(batch, heads, queries, keys), for one block of keys."""
+        v = np.zeros((self.n, self.width), self.noise_dtype)
+        v[keys, np.arange(len(keys))] = 1
+        return self(q, k, v)[..., : len(keys)]
 
 
 def _check_shapes(q: Array, k: Array, v: Array) -> None:
     for name, x in zip("qkv", (q, k, v), strict=True):
+        check_supported(name, x)
         shape, kind = tuple(getattr(x, "shape", ())), getattr(x, "dtype", type(x).__name__)
         if len(shape) != 4 or 0 in shape or "float" not in str(kind):
             raise ValueError(f"{name} must be floats of shape {LAYOUT}, not {kind} {shape}")

@@ -1,50 +1,66 @@
-"""The pattern: a weight is zero exactly where the layer does not allow it."""
-
-from typing import Any
+"""The mask: at k = 0, a weight is zero exactly where the layer does not allow its key."""
 
 import numpy as np
 
 from ...core.intervals import Bools, Floats, Ints
 from ..pairs import Expected, Found
+from ..precision import BFLOAT16, ROUNDINGS
 from ..words import READS, behaviour_lines, fault_lines
 from .allowed import Allowed
-from .bias import Fall
+from .bias import Bias
+from .blame import first_index
 from .calls import Head, Kernel
 
 LEAST_DESCRIBED = 2**18  # pairs that a message may look at, however small q is
 
 
 class Zeros:
-    """Where each row's zeros differ from the layer's, for one q and k."""
+    """For each row: its largest weight on a masked key, and its nearest allowed key with none."""
 
-    def __init__(self, box: Kernel, q: Any, k: Any) -> None:
-        self.q = q
-        self.k = k
-        self.has_extra = np.zeros((box.batch, box.heads, box.queries), dtype=bool)
-        self.nearest_missing = np.full(self.has_extra.shape, np.inf)
+    def __init__(self, allowed: Allowed, keys: Ints, bias: Bias) -> None:
+        self.allowed = allowed
+        self.keys = keys
+        self.bias = bias
+        self.largest_extra = np.zeros(allowed.box.ignored.shape)
+        self.nearest_missing = np.full(self.largest_extra.shape, np.inf)
         self.missing = 0
-        self.weights_seen = 0
-        self.least_weight = np.inf
 
     def add(self, head: Head, weights: Floats, allowed: Bools, distance: Ints) -> None:
-        seen = weights != 0
-        self.weights_seen += int(seen.sum())
-        self.least_weight = min(self.least_weight, np.abs(weights[seen]).min(initial=np.inf))
-        differs = seen != allowed
-        if not differs.any():
+        if np.array_equal(weights != 0, allowed):
             return
-        missing = differs & allowed
-        self.has_extra[head] |= (differs & ~allowed).any(axis=1)
+        extra = np.abs(weights).max(axis=1, where=~allowed, initial=0)
+        self.largest_extra[head] = np.maximum(self.largest_extra[head], extra)
+        missing = allowed & (weights == 0)
         nearest = np.where(missing, distance, np.inf).min(axis=1)
         self.nearest_missing[head] = np.minimum(self.nearest_missing[head], nearest)
         self.missing += int(missing.sum())
 
-    def faults(self, allowed: Allowed, keys: Ints, fall: Fall, log_floor: float) -> list[str]:
-        """How many heads are wrong, and the first of them in full."""
-        box = allowed.box
-        horizons = np.array([fall.horizons(head, log_floor) for head in box.each_head()])
-        horizons = horizons.reshape(self.has_extra.shape)
-        wrong_rows = self.has_extra | (self.nearest_missing < horizons)
+    def caveats(self) -> list[str]:
+        """The differences that `faults` excuses."""
+        caveats = []
+        if self.missing:
+            caveats.append(
+                f"a bias took {self.missing:,} far weights to zero, or their float type did, so the"
+                " far edge is unchecked: try the kernel without the bias too"
+            )
+        if largest := self.largest_extra.max():
+            b, h, query = first_index(self.largest_extra == largest)
+            caveats.append(
+                f"masked keys get weights of up to {largest:.1e}, e.g. in batch row {b}, head {h},"
+                f" query {query}. That could be rounding, or a leak: check that the mask adds -inf"
+            )
+        return caveats
+
+    def faults(self) -> list[str]:
+        """How many heads are wrong, and the first of them in full.
+
+        Rounding excuses a weight that is far below any allowed one, and a zero where the weights
+        were about to underflow.
+        """
+        box, bias, keys = self.allowed.box, self.bias, self.keys
+        faint = ROUNDINGS * min(bias.precision.eps, BFLOAT16.eps) * np.minimum(bias.least, 1 / box.n)
+        horizons = np.reshape([bias.horizons(head) for head in box.each_head()], faint.shape)
+        wrong_rows = (self.largest_extra > faint) | (self.nearest_missing < horizons)
         wrong_heads = np.argwhere(wrong_rows.any(axis=2))
         if not len(wrong_heads):
             return []
@@ -55,16 +71,14 @@ class Zeros:
             title += f" (and {len(wrong_heads) - 1} more of {box.batch * box.heads})"
         if len(queries) < (~box.ignored[b, h]).sum():
             title += f", in {len(queries):,} of its queries"
-        return [f"{title}:", *self._describe(allowed, (b, h), queries, keys, horizons[b, h])]
+        return [f"{title}:", *self._describe((b, h), queries, horizons[b, h])]
 
-    def _describe(
-        self, allowed: Allowed, head: Head, queries: Ints, keys: Ints, horizons: Floats
-    ) -> list[str]:
+    def _describe(self, head: Head, queries: Ints, horizons: Floats) -> list[str]:
         """Read that head again, and keep its weights this time."""
-        box, (b, h) = allowed.box, head
+        allowed, box, keys, (b, h) = self.allowed, self.allowed.box, self.keys, head
         parts, all_alike = [], True
         for block in box.blocks(keys):
-            weights = box.weights(self.q, self.k, block)[b][:, queries]
+            weights = box.weights(0.0, 0.0, block)[b][:, queries]
             all_alike &= bool(((weights != 0) == (weights[0] != 0)).all())
             parts.append(weights[h].copy())
         sizes, rows = np.hstack(parts), allowed.positions[b, queries]

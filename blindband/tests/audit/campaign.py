@@ -39,11 +39,11 @@ def with_a_visible_fault(right, rng):
     raise AssertionError("no fault is visible")
 
 
-def outcome(case):
+def outcome(audit, *args, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            bb.assert_kernel(case, *case.arrays, case.layer, **case.options)
+            audit(*args, **options)
         except AssertionError:
             return "failed"
         except ValueError:
@@ -51,31 +51,41 @@ def outcome(case):
     return "warned" if caught else "passed"
 
 
-def trial(seed):
-    """The right kernel's outcome, the fault's name, and the faulty kernel's outcome."""
+def kernel_outcome(case, with_reference=True):
+    """A kernel that is not plain attention is given its reference, as a user would."""
+    reference = case.reference() if with_reference and not case.is_plain else None
+    given = (case, *case.arrays, case.layer)
+    return outcome(bb.assert_kernel, *given, reference=reference, **case.options)
+
+
+def trial(seed, with_reference=True):
+    """Whether the kernel is plain, its outcome, the fault's name, and the faulty one's outcome."""
     rng = np.random.default_rng(seed)
     right = kernels.right_case(rng)
     name, faulty = with_a_visible_fault(right, rng)
-    return outcome(right), name, outcome(faulty)
+    outcomes = [kernel_outcome(case, with_reference) for case in (right, faulty)]
+    return right.is_plain, outcomes[0], name, outcomes[1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=4000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--no-reference", action="store_true", help="never pass reference=")
     args = parser.parse_args()
-    rights, faults = Counter(), Counter()
+    counts = {name: Counter() for name in ("right, plain", "right, other", "with a fault")}
     for seed in range(args.first, args.first + args.cases):
-        right, name, faulty = trial(seed)
-        rights[right] += 1
-        faults[faulty] += 1
-        if right in ("failed", "refused"):
+        is_plain, right, name, faulty = trial(seed, not args.no_reference)
+        counts["right, plain" if is_plain else "right, other"][right] += 1
+        counts["with a fault"][faulty] += 1
+        if right in ("failed", "refused") or (is_plain and right == "warned"):
             print(f"seed {seed}: a right kernel {right}", flush=True)
         if faulty != "failed":
             print(f"seed {seed}: {faulty}, though {name}", flush=True)
-    print("right kernels:", dict(rights))
-    print("faulty kernels:", dict(faults))
-    return 1 if rights["failed"] or faults["failed"] < 0.99 * args.cases else 0
+    for name, count in counts.items():
+        print(f"{name}: {dict(count)}")
+    alarms = counts["right, plain"]["failed"] + counts["right, other"]["failed"]
+    return 1 if alarms or counts["with a fault"]["passed"] >= 0.01 * args.cases else 0
 
 
 if __name__ == "__main__":

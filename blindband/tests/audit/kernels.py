@@ -3,7 +3,7 @@
 The audit knows nothing of this file. Masks come from the oracle's definitions.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -40,6 +40,15 @@ class Case:
     norm: bool
     faults: dict = field(default_factory=dict)  # a stage's name: what goes wrong there
 
+    @property
+    def is_plain(self):
+        extras = [self.slopes.any(), self.cap, np.isfinite(self.logits).any(), self.rope, self.norm]
+        return self.scale == self.arrays[0].shape[3] ** -0.5 and not any(extras)
+
+    def reference(self):
+        """The same attention in float64, with one dense softmax and no fault."""
+        return replace(self, kind="float64", softmax="dense", faults={})
+
     def stage(self, name, value):
         return self.faults.get(name, lambda same: same)(value)
 
@@ -66,7 +75,7 @@ class Case:
         q, k, v = (rounded(x, self.kind) for x in given)
         q = self.stage("q", q)
         k, v = (self.stage(name, x.repeat(share, 1)) for name, x in (("k", k), ("v", v)))
-        s = self.scores(q, k)
+        s = self.stage("scores", self.scores(q, k))
         s = s if self.kind == "float64" else rounded(s, "float32")
         counts = self.stage("mask", self.allowed * 1.0)
         counts = self.faults.get("select", lambda counts, s: counts)(counts, s)
@@ -241,6 +250,16 @@ def single_faults(case, rng):
         "k is never read": ("k", np.zeros_like),
         "a row of the output is not written": ("output", lambda out: out * ~row),
     }  # fmt: skip
+    faults |= {
+        "q is never read": ("q", np.ones_like),
+        "the scale is applied twice": ("scores", lambda s: s * case.scale),
+        "the scores are in base 2": ("scores", lambda s: s * np.log(2)),
+        "the scores are clipped": ("scores", lambda s: s.clip(-1, 1)),
+        "one key's score is raised": ("scores", lambda s: s + (keys == j)),
+        "half of k's features are dropped": ("k", lambda k: k * (np.arange(k.shape[3]) % 2)),
+        "the output is 5% too small": ("output", lambda out: 0.95 * out),
+        "v is clipped": ("v", lambda v: v.clip(-2, 2)),
+    }
     for name in "kv":
         faults[f"a page of {name} is read twice"] = name, moved(page_twice)
         faults[f"two keys' {name} are swapped"] = name, moved(swapped)

@@ -1,0 +1,187 @@
+"""Whose q, k and v each row is made from. These rules hold under any scale, bias, cap or RoPE."""
+
+from itertools import product
+
+import numpy as np
+
+from ...core.intervals import Bools, Floats
+from ..precision import ROUNDINGS, Precision, shares_off
+from .allowed import Allowed
+from .bias import Bias
+from .blame import Row, blamed_key, first_index, first_needed
+from .calls import NO_SET
+from .noise import Noise
+
+LOUD = 4  # times the size of the noise, for a change that must show
+VERY_LOUD = 64  # enough for a shared quantisation scale to cost the other values six bits
+MOST_OF_A_ROW = 0.9  # where one key has more of the weight, the scores hardly matter
+# A random half of k is set to noise of each of these sizes, as the kernel's scale is not known.
+KEY_SIZES = (1, 1, 1, 1, 2, 2, 2, 1 / 4, 1 / 4)
+# Each query changes in half of the rounds, by one of 20 codes. So of any two with different codes,
+# each stays put in some round where the other changes.
+QUERY_ROUNDS = 6
+CODES = np.array(
+    [x for x in product([False, True], repeat=QUERY_ROUNDS) if sum(x) == QUERY_ROUNDS / 2]
+)
+
+
+class Sources:
+    def __init__(
+        self, allowed: Allowed, noise: Noise, precision: Precision, rng: np.random.Generator
+    ) -> None:
+        self.box = allowed.box
+        self.allowed = allowed
+        self.noise = noise
+        self.precision = precision
+        self.rng = rng
+
+    def _moved(self, q: Floats, k: Floats, v: Floats, eps: float) -> Bools:
+        """The rows that are farther from their outputs on noise than both can have been rounded."""
+        return shares_off(self.box(q, k, v), self.noise.output) > 2 * ROUNDINGS * eps
+
+    def foreign_values(self) -> list[str]:
+        """A row has no weight at all on the v of another batch row or key head."""
+        box = self.box
+        slots = np.arange(box.batch * box.key_heads).reshape(box.batch, box.key_heads, 1)
+        for start in range(0, slots.size, box.width):
+            foreign = box.shares(0.0, 0.0, slots - start) != 0
+            for b, h in box.each_head():
+                foreign[b, h] &= np.arange(box.width) != slots[b, box.key_head(h)] - start
+            foreign = foreign[..., : slots.size - start]
+            if foreign.any():
+                slot = foreign.any(axis=(0, 1, 2)).argmax()
+                keys = np.broadcast_to(slots == start + slot, box.keys_shape)
+                return self._blame_a_value(first_index(foreign[..., slot]), keys)
+        return []
+
+    def _blame_a_value(self, row: Row, keys: Bools) -> list[str]:
+        entry = first_needed(keys, lambda some: self.box(0.0, 0.0, some[..., None])[row].any())
+        cause, key = blamed_key(self.allowed, row, entry)
+        b, h, query = row
+        return [f"batch row {b}, head {h}: {cause}, e.g. query {query} reads {key}"]
+
+    def unread_q_or_k(self, bias: Bias) -> list[str]:
+        """A head that shares its weight among keys moves with this call's q, and with its k."""
+        box, usual = self.box, {"q": self.noise.q, "k": self.noise.k, "v": self.noise.v}
+        shares_weight = (bias.largest < MOST_OF_A_ROW * bias.total).any(axis=2)
+        for name in "qk":
+            still = shares_weight.copy()
+            for size in (LOUD, -LOUD):
+                box(*usual.values())  # what a kernel that lags by a call will use next
+                changed = usual | {name: size * np.roll(usual[name], 1, axis=3)}
+                moves = shares_off(box(*changed.values()), self.noise.output)
+                still &= moves.max(axis=2) <= max(box.eps, self.precision.eps / ROUNDINGS)
+            if still.any():
+                b, h = first_index(still)
+                return [
+                    f"batch row {b}, head {h}: {name} is not read: no output moves with the {name}"
+                    " of this call"
+                ]
+        return []
+
+    def unread_key(self, row: Row, key: int, bias: Bias) -> list[str]:
+        """In a row with no bias and several keys, a key's weight moves with its own k."""
+        if not bias.level_rows()[row[:2]].all() or bias.largest[row] >= bias.total[row]:
+            return []
+        is_key = (np.arange(self.box.n) == key)[:, None]
+        weights = [
+            self.box(self.noise.q, size * self.noise.k[:, :, [at]] * is_key, is_key)[row][0]
+            for size, at in ((0, key), (LOUD, key), (-LOUD, key - 1), (LOUD, key - 1))
+        ]
+        if not weights[0] or np.ptp(weights):
+            return []
+        b, h, query = row
+        return [
+            f"batch row {b}, head {h}: a key's k is not read, e.g. query {query}'s weight on key"
+            f" {key} does not move with it"
+        ]
+
+    def misplaced_keys(self) -> list[str]:
+        """A softmax gives key j the weight exp(s[j]) / Z. When the k of other keys changes, only Z
+        does, so the keys that were left alone keep their ratios."""
+        for size in KEY_SIZES:
+            changed = self.rng.random(self.box.keys_shape) < 1 / 2
+            if lines := self._ratios_lost(changed, size * np.roll(self.noise.k, int(size), axis=3)):
+                return lines
+        return []
+
+    def _ratios_lost(self, changed: Bools, k: Floats) -> list[str]:
+        """The keys that stay at 0 are dealt into pools, one to a feature, to be read in one call."""
+        box, slack = self.box, self.precision.weight_slack
+        pools = np.where(changed, NO_SET, np.cumsum(~changed, axis=2) % box.width)
+        keys = box.n / box.width
+        before = box.shares(self.noise.q, 0.0, pools)
+
+        def lost(some: Bools) -> Bools:
+            after = box.shares(self.noise.q, k * some[..., None], pools)
+            with np.errstate(all="ignore"):  # NaN, which is no fault, where a row has no such key
+                factor = after.sum(axis=3, keepdims=True) / before.sum(axis=3, keepdims=True)
+                allowed = slack(after, box.n, keys) + np.abs(factor) * slack(before, box.n, keys)
+                return (np.abs(after - factor * before) > allowed).any(axis=3)
+
+        if not (rows := lost(changed)).any():
+            return []
+        b, h, query = row = first_index(rows)
+        cause, key = blamed_key(self.allowed, row, first_needed(changed, lambda x: lost(x)[row]))
+        return [
+            f"batch row {b}, head {h}: {cause}, e.g. query {query}'s weights on other keys change"
+            f" their ratios with {key}"
+        ]
+
+    def masked_keys(self) -> list[str]:
+        """A row does not move with the k of keys that it may not read. One row of each is tried."""
+        noise = self.noise
+
+        def moved(changed: Bools) -> Bools:
+            k = np.where(changed[..., None], -LOUD * noise.k, noise.k)
+            return self._moved(noise.q, k, noise.v, self.precision.eps)
+
+        tried, masked = self.allowed.middle_queries()
+        if not (rows := moved(masked) & tried).any():
+            return []
+        b, h, query = row = first_index(rows)
+        cause, key = blamed_key(self.allowed, row, first_needed(masked, lambda x: moved(x)[row]))
+        return [
+            f"batch row {b}, head {h}: {cause}, e.g. query {query} moves with {key}, though it"
+            " gives that key no weight, so check the denominator"
+        ]
+
+    def masked_values(self) -> str:
+        """A warning if a row moves with the size of values that it may not read."""
+        noise, (tried, masked) = self.noise, self.allowed.middle_queries()
+        positions = self.allowed.positions.max(axis=1, where=tried[:, 0], initial=0)
+        future = masked & (np.arange(self.box.n) > positions[:, None, None])
+        for leak, louder in (("future leak", future), ("leak from masked positions", masked)):
+            v = np.where(louder[..., None], VERY_LOUD * noise.v, noise.v)
+            if louder.any() and (rows := self._moved(noise.q, noise.k, v, self.box.eps) & tried).any():
+                b, h, query = first_index(rows)
+                return (
+                    f"{leak} through v: in batch row {b}, head {h}, query {query} moves with the"
+                    " size of values that it does not read, as when v is quantised with a shared"
+                    " scale"
+                )
+        return ""
+
+    def foreign_queries(self) -> list[str]:
+        """A row does not move with any query but its own."""
+        noise, shape = self.noise, self.box.ignored.shape
+
+        def moved(changed: Bools) -> Bools:
+            q = np.where(changed[..., None], -noise.q, noise.q)
+            return self._moved(q, noise.k, noise.v, self.precision.eps)
+
+        codes = self.rng.permutation(self.box.ignored.size).reshape(shape) % len(CODES)
+        for changed in CODES.T[:, codes]:
+            if (rows := moved(changed) & ~changed).any():
+                break
+        else:
+            return []
+        b, h, query = row = first_index(rows)
+        other_row, other_head, other = first_needed(changed, lambda some: moved(some)[row])
+        if (other_row, other_head) != (b, h):
+            cause = "wrong query head" if other_row == b else "wrong batch row"
+            source = f"query {other} of batch row {other_row}, head {other_head}"
+        else:
+            cause = "future leak through q" if other > query else "leak from another query"
+            source = f"query {other}"
+        return [f"batch row {b}, head {h}: {cause}, e.g. query {query} moves with {source}"]
