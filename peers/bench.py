@@ -28,7 +28,8 @@ from blindband.core.model import draw
 from peers import twins
 
 W, SINKS, DEPTH = 64, 4, 8
-KERNEL_HEADS, KERNEL_WIDTH, KERNEL_CONTEXTS = (1, 4), 64, (400, 4000)
+KERNEL_HEADS, KERNEL_WIDTH = (1, 4), 64
+KERNEL_CASES = ((400, 400), (4000, 4000), (1, 16_000))  # queries and keys; the last is decoding
 PEERS = {
     4096: {"PyTorch, dense mask": twins.dense_influence},
     32768: {"PyTorch, blocked": twins.blocked_influence, "JAX, blocked, jit": twins.jax_influence},
@@ -65,11 +66,11 @@ def alone(n: int, rounds: int) -> None:
     print(f"{n:>9,}  {'blindband':<20} {best:7.2f} s {kilobytes * 1024 / 1e9:6.2f} GB at peak")
 
 
-def kernel_audit(n: int, rounds: int) -> None:
+def kernel_audit(queries: int, n: int, rounds: int) -> None:
     """Against the time of the calls that it makes. The memory is NumPy's, so without SDPA's."""
     q, k, v = np.random.default_rng(0).standard_normal((3, *KERNEL_HEADS, n, KERNEL_WIDTH), "f")
-    at = np.arange(n)
-    mask = torch.tensor(twins.sink_window(at[:, None], at, W, SINKS))
+    q, at = q[:, :, -queries:].copy(), np.arange(n)
+    mask = torch.tensor(twins.sink_window(at[-queries:, None], at, W, SINKS))
     attend = partial(torch.nn.functional.scaled_dot_product_attention, attn_mask=mask)
     calls: list[float] = []
 
@@ -90,8 +91,8 @@ def kernel_audit(n: int, rounds: int) -> None:
         runs.append((seconds(audit), sum(calls)))
     best, inside = min(runs)
     print(
-        f"{n:>9,}  {'assert_kernel':<20} {best:7.2f} s, {inside:.2f} s of it in {len(calls)} calls"
-        f" of SDPA; {peak / 1e6:.0f} MB at peak, {peak / q.nbytes:.1f} times q"
+        f"{n:>9,}  assert_kernel, {queries:,} queries: {best:.2f} s, {inside:.2f} s of it in"
+        f" {len(calls)} calls of SDPA; {peak / 1e6:.0f} MB at peak, {peak / k.nbytes:.1f} times k"
     )
 
 
@@ -108,8 +109,8 @@ def main() -> None:
             for n in (2**20 // 100, 2**20 // 10, 2**17, 2**20):
                 alone(n, args.rounds)
     if args.only != "influence":
-        for n in KERNEL_CONTEXTS:
-            kernel_audit(n, args.rounds)
+        for queries, n in KERNEL_CASES:
+            kernel_audit(queries, n, args.rounds)
 
 
 if __name__ == "__main__":

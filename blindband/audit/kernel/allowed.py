@@ -102,6 +102,11 @@ class Allowed:
             masked[b] = ~np.any([self.row((b, h), query) for h in range(box.heads)], axis=0)
         return chosen, masked
 
+    def recent_keys(self) -> Ints:
+        """One block of keys: the last that the last query reads."""
+        b, h, query = np.argwhere(~self.box.ignored)[-1]
+        return np.flatnonzero(self.row((b, h), query))[-self.box.width :]
+
     def edge_keys(self) -> Ints:
         """The keys on both sides of each edge of the last query's reach, and some between them."""
         keys = []

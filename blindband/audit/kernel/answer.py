@@ -101,8 +101,9 @@ def output_lines(noise: Noise, answer: Plain | Reference, precision: Precision) 
     if not wrong.any():
         return []
     b, h, r = first_index(shares == shares.max())
-    line = f"batch row {b}, head {h}: query {answer.queries[r]} is off by"
-    line += f" {100 * shares.max():.3g}% of its size"
+    off = f"off by {100 * shares.max():.3g}% of its size"
+    line = f"batch row {b}, head {h}: query {answer.queries[r]} is"
+    line += f" {off if np.isfinite(shares.max()) else 'NaN or infinite'}"
     if wrong[b, h].sum() > 1 and len(answer.queries) == noise.output.shape[2]:
         line += f"; in all, queries {spans_text(runs(wrong[b, h]))} differ"
     if (heads := wrong.any(axis=2).sum()) > 1:

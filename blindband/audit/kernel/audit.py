@@ -10,8 +10,9 @@ block is kept. The checks that can name a cause come first:
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -27,8 +28,8 @@ from .answer import Plain, Reference, fitting_scale, output_lines, worst_weight
 from .bias import Bias, counted_twice
 from .calls import Kernel, KernelFunction
 from .given import layout_faults, reads_nan
-from .noise import draw_noise, measured_precision
-from .sources import Sources
+from .noise import Noise, draw_noise, measured_precision, score_spread
+from .sources import LOUD, Sources
 from .zeros import Zeros
 
 FEWEST_QUERIES = 256  # that are compared with plain attention, where inputs= asks for a sample
@@ -64,7 +65,13 @@ def assert_kernel(
     if len(keys) < box.n:
         keys = np.union1d(keys, allowed.edge_keys())
 
-    audit = KernelAudit(allowed, keys)
+    size_of_k = 1.0
+    if other:  # its scale may be any, and faults show best in scores of about 1
+        other.ignored = box.ignored
+        noise = draw_noise(other, np.random.default_rng(0))
+        size_of_k /= score_spread(other, noise, allowed.recent_keys())
+
+    audit = KernelAudit(allowed, keys, size_of_k)
     audit.check_structure()
     if other:
         audit.check_against(other)
@@ -75,12 +82,13 @@ def assert_kernel(
 
 
 class KernelAudit:
-    def __init__(self, allowed: Allowed, keys: Ints) -> None:
+    def __init__(self, allowed: Allowed, keys: Ints, size_of_k: float) -> None:
         self.box = allowed.box
         self.allowed = allowed
         self.keys = keys
+        self.is_read = np.zeros(self.box.n, dtype=bool)  # of those keys, by any query
         rng = np.random.default_rng(0)
-        self.noise = draw_noise(self.box, rng)
+        self.noise = draw_noise(self.box, rng, size_of_k)
         self.precision = measured_precision(self.box, self.noise)
         self.bias = Bias(self.box, self.precision)
         self.zeros = Zeros(allowed, keys, self.bias)
@@ -108,7 +116,7 @@ class KernelAudit:
         )
         if reads_nan(self.allowed):
             self.notes.append(
-                "q, k or v holds NaN or infinity where it is read, so your own arrays were not tried"
+                "q, k or v holds a NaN or infinity that is read, so your own arrays were not tried"
             )
         else:
             self._fail_on(layout_faults(self.allowed, self.precision))
@@ -123,17 +131,19 @@ class KernelAudit:
         for block in box.blocks(self.keys):
             weights = box.finite(box.weights(0.0, 0.0, block))
             for head, pairs, distance in self.allowed.by_head(block):
+                self.is_read[block] |= pairs.any(axis=0)
                 self.zeros.add(head, weights[head], pairs, distance)
                 self.bias.add(head, weights[head], pairs, distance)
 
     def check_against(self, other: Kernel) -> None:
         __tracebackhide__ = True
-        other.ignored = self.box.ignored
         theirs = measured_precision(other, self.noise)
         # Two right functions may round a RoPE angle or a bias apart, and those grow with n.
         eps = max(self.precision.eps, theirs.eps, self.box.n * FLOAT32.eps / ROUNDINGS)
+        # Where a norm undoes the size of k, scores stay large, and so does their rounding.
+        eps *= max(1.0, score_spread(other, self.noise, self.allowed.recent_keys()) / 2)
         self.precision = replace(theirs, eps=eps, floor=max(self.precision.floor, theirs.floor))
-        if lines := self._differences(Reference(other, self.noise)):
+        if lines := self._differences(partial(Reference, other)):
             raise failure(["on random q, k and v, the kernel differs from the reference", *lines])
 
     def compare_with_plain_attention(self) -> None:
@@ -145,20 +155,22 @@ class KernelAudit:
             return
         count = max(FEWEST_QUERIES, box.queries * len(self.keys) // box.n)
         queries = np.unique(np.linspace(0, box.queries - 1, count).round().astype(np.int64))
-        plain = Plain(self.allowed, self.noise, queries, scale=box.key_width**-0.5)
+        usual = box.key_width**-0.5
+        plain = partial(Plain, self.allowed, queries=queries, scale=usual)
         if not (lines := self._differences(plain)):
             return
-        if (scale := fitting_scale(plain, self.precision)) is not None:
-            lines.append(f"a scale of {scale:.3g} fits, where 1/sqrt(D) is {plain.scale:.3g}")
+        if (scale := fitting_scale(plain(self.noise), self.precision)) is not None:
+            lines.append(f"a scale of {scale:.3g} fits, where 1/sqrt(D) is {usual:.3g}")
         title = "on random q, k and v, the kernel differs from softmax(q k^T / sqrt(D)) v"
         advice = "if that is meant, as with a bias, a sink logit, a cap or RoPE, pass reference="
         self.notes.append(paragraph([title, *lines, advice]))
 
-    def _differences(self, answer: Plain | Reference) -> list[str]:
+    def _differences(self, answer_for: Callable[[Noise], Plain | Reference]) -> list[str]:
         __tracebackhide__ = True
         box, noise = self.box, self.noise
+        answer = answer_for(noise)
         lines = output_lines(noise, answer, self.precision)
-        if worst := worst_weight(box, noise, answer, self.keys, self.precision):
+        if worst := worst_weight(box, noise, answer, np.flatnonzero(self.is_read), self.precision):
             self._fail_on(self.sources.unread_key(worst.row, worst.key, self.bias))
             b, h, query = worst.row
             lines.append(
@@ -168,8 +180,14 @@ class KernelAudit:
         if lines:
             sums = box(noise.q, noise.k, 1)[~box.ignored, 0]
             ends = dict.fromkeys(f"{x:.3g}" for x in (sums.min(), sums.max()))
-            lines.append(f"each query's weights sum to {' to '.join(ends)}")
-        return lines
+            return [*lines, f"each query's weights sum to {' to '.join(ends)}"]
+
+        # Some faults, such as a clip or an overflow, need large scores.
+        q = LOUD * noise.q
+        loud = replace(noise, q=q, output=box(q, noise.k, noise.v))
+        coarser = replace(self.precision, eps=LOUD * self.precision.eps)
+        lines = output_lines(loud, answer_for(loud), coarser)
+        return [f"with scores {LOUD} times as large, {line}" for line in lines]
 
     def caveats(self) -> list[str]:
         """What a pass leaves in doubt."""

@@ -73,6 +73,6 @@ def counted_twice(box: Kernel, keys: Ints, bias: Bias) -> list[str]:
     if not twice.any() or not (once | twice | (row == 0)).all():
         return []
     return [
-        f"batch row {b}, head {h}: a key is counted twice in rows {spans_text(runs(doubled[b, h]))},"
-        f" e.g. query {query} reads key {keys[twice][0]} twice"
+        f"batch row {b}, head {h}: a key is counted twice in rows"
+        f" {spans_text(runs(doubled[b, h]))}, e.g. query {query} reads key {keys[twice][0]} twice"
     ]

@@ -35,7 +35,7 @@ class Kernel:
         self.swapped_hint = SWAPPED if self.key_heads > self.n else ""
         self.eps = max(float(finfo(x).eps) for x in self.arrays)
         self.dtype: Any = np.float64 if self.eps < FLOAT32.eps else np.float32
-        self.noise_dtype = np.float16 if self.eps >= FLOAT16.eps else np.float32  # to save memory
+        self.noise_dtype: Any = np.float16 if self.eps >= FLOAT16.eps else np.float32  # less memory
         self.ignored: Bools = np.zeros((self.batch, self.heads, self.queries), dtype=bool)
 
     @property
@@ -78,7 +78,7 @@ class Kernel:
 
     def finite(self, output: Floats) -> Floats:
         if not np.isfinite(output).all():
-            raise ValueError(f"{self.name} returned NaN or infinity, for a query that is not padding")
+            raise ValueError(f"{self.name} returned NaN or infinity, and not just for padding")
         return output
 
     def shares(self, q: Any, k: Any, sets: Ints) -> Floats:

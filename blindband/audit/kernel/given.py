@@ -13,7 +13,7 @@ MOST_SLACK = 0.5  # of an output's size; misread memory changes all of it
 
 
 def _spoilt(x: Floats) -> Bools:
-    return ~np.isfinite(x).all(axis=3)
+    return np.asarray(~np.isfinite(x).all(axis=3))
 
 
 def reads_nan(allowed: Allowed) -> bool:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...core.arrays import finfo, host, like
-from ...core.intervals import Floats
+from ...core.intervals import Floats, Ints
 from ..precision import BFLOAT16, FLOAT16, FLOAT32, Precision, check_repeats
 from .calls import Kernel
 
+BFLOAT16_BITS = np.uint32(0xFFFF0000)  # of a float32
 STEP = 2.0**-8  # enough to change how bfloat16 rounds, while its cube is near float32's rounding
 EPS_IN_SIGMAS = 4  # a type's eps is about this many standard deviations of one rounding
 FINEST_EPS = 1e-6  # float64 kernels often do a part in float32
@@ -17,7 +18,7 @@ HALF_FROM = 2e-5  # rounding above this comes from a 16-bit float somewhere
 
 @dataclass(frozen=True)
 class Noise:
-    """Standard normal q, k and v, and the kernel's output for them."""
+    """Random q, k and v, and the kernel's output for them."""
 
     q: Floats
     k: Floats
@@ -25,14 +26,27 @@ class Noise:
     output: Floats
 
 
-def draw_noise(box: Kernel, rng: np.random.Generator) -> Noise:
-    """The values are rounded to the caller's types, so they are just what the kernel gets."""
-    q, k, v = (
-        host(like(x, rng.standard_normal(x.shape, np.float32))).astype(box.noise_dtype)
-        for x in box.arrays
-    )
+def draw_noise(box: Kernel, rng: np.random.Generator, size_of_k: float = 1) -> Noise:
+    """Normal values, rounded to bfloat16 and to the caller's types, so that casts lose nothing."""
+    values: list[Floats] = []
+    for x, size in zip(box.arrays, (1, size_of_k, 1), strict=True):
+        drawn = rng.standard_normal(x.shape, np.float32) * np.float32(size)
+        drawn.view(np.uint32)[...] &= BFLOAT16_BITS
+        values.append(host(like(x, drawn)).astype(box.noise_dtype))
+    q, k, v = values
     box(q, k, v)  # so that a kernel which uses its last call's q is a fault, and not unrepeatable
     return Noise(q, k, v, box.finite(box(q, k, v)))
+
+
+def score_spread(box: Kernel, noise: Noise, keys: Ints) -> float:
+    """The standard deviation of a row's scores for these keys; 1 if no row has two of them.
+
+    The log of a weight, less its log at k = 0, is its score plus a constant for the row.
+    """
+    weights, level = box.weights(noise.q, noise.k, keys), box.weights(0.0, 0.0, keys)
+    scores = np.ma.log(weights) - np.ma.log(level)  # with the zeros left out
+    spread = np.sqrt(scores.var(axis=3, ddof=1).mean())
+    return float(np.ma.filled(spread, 1.0)) or 1.0
 
 
 def root_mean_square(x: Floats) -> float:

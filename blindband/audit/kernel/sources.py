@@ -62,22 +62,27 @@ class Sources:
 
     def unread_q_or_k(self, bias: Bias) -> list[str]:
         """A head that shares its weight among keys moves with this call's q, and with its k."""
-        box, usual = self.box, {"q": self.noise.q, "k": self.noise.k, "v": self.noise.v}
         shares_weight = (bias.largest < MOST_OF_A_ROW * bias.total).any(axis=2)
-        for name in "qk":
-            still = shares_weight.copy()
-            for size in (LOUD, -LOUD):
-                box(*usual.values())  # what a kernel that lags by a call will use next
-                changed = usual | {name: size * np.roll(usual[name], 1, axis=3)}
-                moves = shares_off(box(*changed.values()), self.noise.output)
-                still &= moves.max(axis=2) <= max(box.eps, self.precision.eps / ROUNDINGS)
-            if still.any():
-                b, h = first_index(still)
-                return [
-                    f"batch row {b}, head {h}: {name} is not read: no output moves with the {name}"
-                    " of this call"
-                ]
-        return []
+        unread = {name: shares_weight & self._still_heads(name) for name in "qk"}
+        if not (either := unread["q"] | unread["k"]).any():
+            return []
+        b, h = first_index(either)
+        name = " or ".join(name for name in "qk" if unread[name][b, h])
+        return [
+            f"batch row {b}, head {h}: {name} is not read: no output moves with the {name} of this"
+            " call"
+        ]
+
+    def _still_heads(self, name: str) -> Bools:
+        """(batch, heads): those in which no output moves when q, or k, is replaced."""
+        box, usual = self.box, {"q": self.noise.q, "k": self.noise.k, "v": self.noise.v}
+        moves = []
+        for size in (LOUD, -LOUD):
+            box(*usual.values())  # what a kernel that lags by a call will use next
+            changed = usual | {name: size * np.roll(usual[name], 1, axis=3)}
+            moves.append(shares_off(box(*changed.values()), self.noise.output))
+        rounding = max(box.eps, self.precision.eps / ROUNDINGS)
+        return np.asarray(np.max(moves, axis=(0, 3)) <= rounding)
 
     def unread_key(self, row: Row, key: int, bias: Bias) -> list[str]:
         """In a row with no bias and several keys, a key's weight moves with its own k."""
@@ -106,7 +111,7 @@ class Sources:
         return []
 
     def _ratios_lost(self, changed: Bools, k: Floats) -> list[str]:
-        """The keys that stay at 0 are dealt into pools, one to a feature, to be read in one call."""
+        """The keys that stay at 0 are dealt into pools, one to a feature, and read in one call."""
         box, slack = self.box, self.precision.weight_slack
         pools = np.where(changed, NO_SET, np.cumsum(~changed, axis=2) % box.width)
         keys = box.n / box.width
@@ -153,7 +158,10 @@ class Sources:
         future = masked & (np.arange(self.box.n) > positions[:, None, None])
         for leak, louder in (("future leak", future), ("leak from masked positions", masked)):
             v = np.where(louder[..., None], VERY_LOUD * noise.v, noise.v)
-            if louder.any() and (rows := self._moved(noise.q, noise.k, v, self.box.eps) & tried).any():
+            if (
+                louder.any()
+                and (rows := self._moved(noise.q, noise.k, v, self.box.eps) & tried).any()
+            ):
                 b, h, query = first_index(rows)
                 return (
                     f"{leak} through v: in batch row {b}, head {h}, query {query} moves with the"

@@ -18,6 +18,10 @@ def arrays(n=16, heads=4, groups=None, queries=None, batch=1, width=8, dtype=np.
     return [rng.standard_normal(shape).astype(dtype) for shape in (q, kv, kv)]
 
 
+def dots(q, k):
+    return q @ k.swapaxes(2, 3) * q.shape[3] ** -0.5
+
+
 def kernel(times, scores=lambda s, i, j: s, group=None, slots=slice(None), logit=-np.inf):
     """Somebody's attention. times(h, i, j) says how many times query i counts key j."""
 
@@ -27,7 +31,7 @@ def kernel(times, scores=lambda s, i, j: s, group=None, slots=slice(None), logit
         k, v = k[slots][:, shared], v[slots][:, shared]
         i, j = np.arange(n - q.shape[2], n)[:, None], np.arange(n)
         counted = times(heads[:, None, None], i, j)
-        s = np.where(counted, scores(q @ k.swapaxes(2, 3) / 4, i, j), -1e4).astype(q.dtype)
+        s = np.where(counted, scores(dots(q, k), i, j), -1e4).astype(q.dtype)
         top = s.max(3, keepdims=True)
         e = np.exp(s - top) * counted.astype(q.dtype)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -48,13 +52,13 @@ def packed(h, i, j):
     return window(4)(h, i, j) & (PACKED[i] == PACKED[j])
 
 
-def late_mask(allowed):
+def late_mask(allowed, w=4):
     """Normalises over the keys that `allowed` gives, and only then applies the window."""
 
     def f(q, k, v):
         i, j = np.ogrid[:16, :16]
-        e = np.exp(q @ k.swapaxes(2, 3) / 4) * allowed(i, j)
-        seen = window(4)(0, i, j)
+        e = np.exp(dots(q, k), dtype=np.float64) * allowed(i, j)
+        seen = window(w)(0, i, j)
         return e / e.sum(3, keepdims=True) * seen @ v
 
     return f
@@ -98,12 +102,6 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
         kernel(lambda h, i, j: 1 * window(4)(h, i, j) + window(0, 2)(h, i, j)),
         ["head 0: a key is counted twice in rows [2, 4]", "reads key 0 twice"],
     ),
-    "a key counted twice under a bias": (
-        bb.Window(8), {}, kernel(window(8), scores=lambda s, i, j: s - (i - j) / 4),
-        kernel(lambda h, i, j: window(8)(h, i, j) * (1 + (j == 5)),
-               lambda s, i, j: s - (i - j) / 4),
-        ["counted twice in rows [5, 12]", "reads key 5 twice"],
-    ),
     "sinks dropped while decoding": (
         bb.Window(4, sinks=2), {"queries": 1, "n": 999, "width": 64}, kernel(window(4, 2)),
         kernel(window(4)), ["missing past: 2 pairs", "as window(4), expected window(4, sinks=2)"],
@@ -122,25 +120,24 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "a page of k read twice": (
         bb.Full(), {"queries": 1}, kernel(window(99)), with_k(np.r_[:8, 4:8, 12:16]),
-        ["head 0: k is read from the wrong place", "query 0's weight on key"],
+        ["head 0: k is read from the wrong place", "query 0's weights on other keys"],
     ),
     "two keys' k swapped": (
         bb.Window(4), {}, kernel(window(4)), with_k(np.r_[:5, 6, 5, 7:16], window(4)),
         ["batch row 0, head", "'s weight", "with key"],
     ),
+    "q never read": (
+        bb.Window(4), {}, kernel(window(4)), lambda q, k, v: kernel(window(4))(1 + 0 * q, k, v),
+        ["batch row 0, head 0: q is not read"],
+    ),
     "k never read": (
         bb.Window(4), {}, kernel(window(4)), lambda q, k, v: kernel(window(4))(q, 0 * k, v),
-        ["batch row 0, head 0: k is not read"],
+        ["batch row 0, head 0: q or k is not read"],
     ),
     "the newest k never written": (
         bb.Full(), {"queries": 1}, kernel(window(99)),
         lambda q, k, v: kernel(window(99))(q, k * (np.arange(16) < 15)[:, None], v),
-        ["a key's k is not read", "no weight moves with key 15"],
-    ),
-    "the last partial block's future in the denominator": (
-        bb.Window(4), {}, kernel(window(4)),
-        late_mask(lambda i, j: window(4)(0, i, j) | ((i >= 12) & (j > i))),
-        ["future leak through k"],
+        ["a key's k is not read", "weight on key 15 does not move"],
     ),
     "q taken from the next position": (
         bb.Window(4), {}, kernel(window(4)),
@@ -152,11 +149,6 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
         {"n": 256, "width": 32, "heads": 1},
         kernel(lambda h, i, j: window(4)(h, i, j) | (i - j == 200)), kernel(window(4)),
         ["missing past: 56 pairs, e.g. query 200 does not read key 0"],
-    ),
-    "keys with low scores skipped": (
-        bb.Window(8), {}, kernel(window(8)),
-        kernel(window(8), scores=lambda s, i, j: np.where((s < -1) & (i != j), -1e4, s)),
-        ["missing past", "depending on the data"],
     ),
 }  # fmt: skip
 
@@ -182,25 +174,93 @@ def test_any_two_keys_with_their_k_swapped_are_caught():
             bb.assert_kernel(lambda q, k, v, at=order: right(q, k[:, :, at], v), *given, "full")
 
 
-@pytest.mark.parametrize("scale", [0.5, 4])
+def test_a_kernel_that_uses_the_q_of_its_last_call_fails():
+    last = []
+
+    def lagging(q, k, v):
+        last.append(q)
+        return RIGHT(last[-2:][0], k, v)
+
+    with pytest.raises(AssertionError, match="q is not read"):
+        bb.assert_kernel(lagging, *arrays(), W4)
+
+
+def with_scores(change, **options):
+    return kernel(window(8), lambda s, i, j: change(s, i - j), **options)
+
+
+OTHER_VALUES = {  # each has the mask of window(8); what the warning must say of it
+    "ALiBi": (with_scores(lambda s, back: s - 0.3 * back), "weights sum to 1\n"),
+    "a soft cap": (with_scores(lambda s, back: 2 * np.tanh(s / 2)), "% of its size"),
+    "a sink logit": (with_scores(lambda s, back: s, logit=1.5), r"weights sum to 0\.\d+ to 0\."),
+    "another scale": (with_scores(lambda s, back: 2 * s), r"scale of 0\.70\d fits, where .* 0.354"),
+    "a last block's future in the denominator": (
+        late_mask(lambda i, j: window(8)(0, i, j) | ((i >= 12) & (j > i)), w=8),
+        r"queries \[12, 14\] differ",
+    ),
+    "scores clipped at 6": (with_scores(lambda s, back: s.clip(-6, 6)), "scores 4 times as large"),
+    "a constant gate": (lambda *x: kernel(window(8))(*x) / 2, "off by 50% .*sum to 0.5"),
+    "v clipped": (lambda q, k, v: kernel(window(8))(q, k, v.clip(-2, 2)), "is off by"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+@pytest.mark.parametrize("name", OTHER_VALUES)
+def test_other_values_get_a_warning_and_a_reference_settles_it(name, dtype):
+    (f, phrase), given = OTHER_VALUES[name], arrays(dtype=dtype)
+    with pytest.warns(UserWarning, match=f"(?s)differs from softmax.*{phrase}.*pass reference="):
+        bb.assert_kernel(f, *given, "window(8)")
+    bb.assert_kernel(f, *given, "window(8)", reference=f)
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        bb.assert_kernel(f, *given, "window(8)", reference=kernel(window(8)))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_top_k_is_not_taken_for_underflow(scale, dtype):
-    def top_8(s, i, j):
-        return np.where(s >= np.sort(s)[..., -8, None], scale * s, -1e4)
-
-    given = arrays(n=64, heads=1, queries=1, width=64, dtype=dtype)
-    bb.assert_kernel(kernel(window(64), lambda s, i, j: scale * s), *given, "full")
-    with pytest.raises(AssertionError, match="depending on the data"):
-        bb.assert_kernel(kernel(window(64), top_8), *given, "full")
+def test_keys_that_are_skipped_for_their_low_scores_get_a_warning(dtype):
+    top_8 = kernel(window(64), lambda s, i, j: np.where(s >= np.sort(s)[..., -8, None], s, -1e4))
+    with pytest.warns(UserWarning, match="is 0, expected"):
+        bb.assert_kernel(top_8, *arrays(n=64, heads=1, queries=1, width=64, dtype=dtype), "full")
 
 
-def test_a_fault_that_needs_a_high_score_is_caught():
-    def numerator_clipped(q, k, v):
-        s = q @ k.swapaxes(2, 3) / 4
-        return np.exp(np.minimum(s, 3)) @ v / np.exp(s).sum(3, keepdims=True)
+def test_a_reference_with_the_same_wrong_mask_excuses_nothing():
+    with pytest.raises(AssertionError, match=r"behaves as window\(4\)"):
+        bb.assert_kernel(RIGHT, *arrays(), "window(5)", reference=RIGHT)
 
-    with pytest.raises(AssertionError, match="check the denominator"):
-        bb.assert_kernel(numerator_clipped, *arrays(queries=1, width=16), "full")
+
+@pytest.mark.parametrize("size", [1 / 64, 8])
+def test_a_fault_shows_beside_a_reference_of_any_scale(size):
+    right = with_scores(lambda s, back: size * s)
+    clipped = with_scores(lambda s, back: (size * s).clip(-2, 2))
+    bb.assert_kernel(right, *arrays(dtype=np.float16), "window(8)", reference=right)
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        bb.assert_kernel(clipped, *arrays(dtype=np.float16), "window(8)", reference=right)
+
+
+def test_unmasked_zero_padding_gets_a_warning():
+    def padded(q, k, v):
+        k, v = (np.concatenate([x, 0 * x[:, :, :3]], axis=2) for x in (k, v))
+        return kernel(lambda h, i, j: window(4)(h, i - 3, j) | (j >= 16))(q, k, v)
+
+    with pytest.warns(UserWarning, match=r"weights sum to 0\.\d+ to 0\.\d+"):
+        bb.assert_kernel(padded, *arrays(), W4)
+
+
+def fp8(x):
+    """Rounded to three bits after the first, and to multiples of 2⁻⁹, as float8_e4m3 is."""
+    step = 2.0 ** np.maximum(np.frexp(x)[1] - 4, -9)
+    return np.round(x / step) * step
+
+
+def centred(q, k, v):
+    mean = v.mean(axis=2, keepdims=True)
+    return RIGHT(q, k, v - mean) + mean
+
+
+@pytest.mark.parametrize(
+    "f", [centred, lambda q, k, v: fp8(RIGHT(q, k, np.eye(16)[None, None].repeat(4, 1))) @ v]
+)
+def test_right_kernels_that_round_in_unusual_ways_do_not_fail(f):
+    assert campaign.outcome(bb.assert_kernel, f, *arrays(), W4) != "failed"
 
 
 def test_placeholder_zeros_hide_no_fault():
@@ -230,23 +290,8 @@ def test_calls_are_few_and_the_arrays_are_left_unchanged(inputs, reads):
         return out
 
     bb.assert_kernel(scribbler, q, k, v, bb.Window(40), inputs=inputs)
-    assert len(calls) <= 4 * reads + 45
+    assert len(calls) <= 2 * reads + 60
     assert all(map(np.array_equal, (q, k, v), arrays(n=100, groups=2, batch=3, width=16)))
-
-
-@pytest.mark.parametrize("dtype", [np.float64, np.float16])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"scores": lambda s, i, j: s - 0.3 * (i - j)},
-        {"scores": lambda s, i, j: s + np.sin(i * j)},
-        {"scores": lambda s, i, j: 2 * np.tanh(s / 2)},
-        {"logit": 1.5},
-    ],
-    ids=["alibi", "bias", "soft cap", "sink logit"],
-)
-def test_what_changes_weights_but_not_the_pattern_passes(options, dtype):
-    bb.assert_kernel(kernel(window(4, 2), **options), *arrays(dtype=dtype), bb.Window(4, sinks=2))
 
 
 def test_a_bias_that_underflows_is_a_warning_and_excuses_nothing_nearer():
@@ -254,7 +299,7 @@ def test_a_bias_that_underflows_is_a_warning_and_excuses_nothing_nearer():
         return kernel(window(w), scores=lambda s, i, j: s - 2.0 * (i - j))
 
     with pytest.warns(UserWarning, match="far edge is unchecked"):
-        bb.assert_kernel(steep(90), *arrays(n=100), bb.Window(90))
+        bb.assert_kernel(steep(90), *arrays(n=100), bb.Window(90), reference=steep(90))
     with pytest.raises(AssertionError, match="missing past"):
         bb.assert_kernel(steep(20), *arrays(n=100), bb.Window(90))
 
@@ -354,7 +399,8 @@ def test_a_bias_may_underflow_in_float16_inside_a_float32_kernel(sizes, inputs):
         return lambda *given: alibi(w, 0.5)(*(x.astype("f2") for x in given)).astype("f4")
 
     with pytest.warns(UserWarning, match="a bias took"):
-        bb.assert_kernel(inside(90), *arrays(**sizes), bb.Window(90), inputs=inputs)
+        options = {"inputs": inputs, "reference": alibi(90, 0.5)}
+        bb.assert_kernel(inside(90), *arrays(**sizes), bb.Window(90), **options)
     with pytest.raises(AssertionError, match="missing past"):
         bb.assert_kernel(inside(9), *arrays(**sizes), bb.Window(10), inputs=inputs)
 
@@ -402,10 +448,10 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
     assert peak < 20 * given[0].nbytes
 
 
-def test_a_sample_of_the_campaign_has_no_false_alarm_and_few_misses():
-    rights, _, faults = zip(*map(campaign.trial, range(60)), strict=True)
-    assert set(rights) <= {"passed", "warned"} and rights.count("passed") >= 55
-    assert faults.count("failed") >= 58
+def test_a_sample_of_the_campaign_has_no_false_alarm_and_no_silent_fault():
+    for is_plain, right, _, faulty in map(campaign.trial, range(25)):
+        assert right == "passed" or (right == "warned" and not is_plain)
+        assert faulty == "failed" or (faulty == "warned" and is_plain)
 
 
 def unnormalised(weigh):
@@ -414,6 +460,12 @@ def unnormalised(weigh):
 
 RIGHT, W4 = kernel(window(4)), bb.Window(4)
 DROPOUT = np.random.default_rng(0)
+
+
+class Foreign:
+    """An array of another library, such as MLX."""
+
+    shape, dtype = (1, 4, 16, 8), "other.float32"
 
 
 def swapped(**sizes):
@@ -438,7 +490,9 @@ def turned(q, k, v):
         (lambda *x: None, arrays(), W4, {}, "an array.*NoneType"),
         (unnormalised(lambda s: np.maximum(s, 0)), arrays(), W4, {}, "not a softmax.*assert_reach"),
         (unnormalised(lambda s: s), arrays(), W4, {}, "not a softmax.*assert_reach"),
-        (unnormalised(lambda s: 1 + np.tanh(s / 4)), arrays(), W4, {}, "not a softmax"),
+        (RIGHT, arrays(), W4, {"reference": "sdpa"}, "the reference must be a function"),
+        (RIGHT, arrays(), W4, {"reference": lambda q, k, v: q[0]}, "the reference must return"),
+        (RIGHT, [Foreign()] * 3, W4, {}, "only the arrays of NumPy, PyTorch and JAX"),
         (RIGHT, arrays(), W4, {"lengths": [16, 16]}, "one number a batch row"),
         (RIGHT, arrays(), W4, {"lengths": [17]}, "each of lengths"),
         (RIGHT, arrays(), bb.Mask(np.ones((3, 16), bool)), {}, "16 queries"),

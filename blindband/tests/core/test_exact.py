@@ -54,9 +54,19 @@ def test_a_rule_that_depends_on_the_head_or_the_batch_row_is_not_read_in_silence
         bb.reach([bb.Mask(by_head)], 64)
     with pytest.warns(UserWarning, match="depends on b"):
         bb.reach([bb.Mask(lambda b, h, q, kv: q - kv == b)], 64)
+
+
+def test_a_rule_is_asked_about_no_batch_row_or_head_that_it_was_not_said_to_have():
+    asked = set()
+
+    def rule(b, h, q, kv):
+        asked.update(np.ravel(b), np.ravel(h))
+        return kv < 3
+
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert bb.reach([bb.Mask(lambda b, h, q, kv: kv < np.array([3])[b])], 9) == [(0, 2), (8, 8)]
+        assert bb.reach([bb.Mask(rule)], 9) == [(0, 2), (8, 8)]
+    assert asked == {0}
 
 
 @pytest.mark.parametrize(("axis", "name"), [(0, "b"), (1, "h")])
