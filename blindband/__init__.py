@@ -5,7 +5,7 @@ from .audit.kernel.audit import assert_kernel
 from .audit.kernel.calls import probe_kernel
 from .audit.model import assert_model
 from .audit.reach import assert_reach
-from .audit.stream import assert_stream
+from .audit.stream.audit import assert_stream
 from .core.layers import SSM, Chunk, Conv, Full, Mask, Window
 from .questions import influence, lost_at, reach
 from .read.config import from_config

@@ -32,7 +32,13 @@ class BlackBox:
     """f and its input."""
 
     def __init__(
-        self, f: Function, x: Array, atol: float, segments: Array = None, any_length: bool = False
+        self,
+        f: Function,
+        x: Array,
+        atol: float,
+        *,
+        segments: Array = None,
+        any_length: bool = False,
     ) -> None:
         self.x = sequence_values(x)
         if not callable(f):

@@ -20,10 +20,12 @@ from .schedules import (
     Call,
     Difference,
     Schedule,
+    call_by_call,
+    first_difference,
     lost_or_leaked,
     prefill_then,
     run_schedule,
-    simplest_difference,
+    simplest,
 )
 from .words import behaviour_lines, fault_lines
 
@@ -193,7 +195,10 @@ class LayerAudit:
     def difference(self, schedules: Iterable[Schedule], share: float) -> Difference | None:
         tolerances = {part: share * sizes_of(values) for part, values in self.base.items()}
         advance = partial(self.harness.advance, self.inputs)
-        return simplest_difference(advance, schedules, self.base, tolerances)
+        return simplest(
+            first_difference(schedule, call_by_call(advance, schedule), self.base, tolerances)
+            for schedule in dict.fromkeys(schedules)
+        )
 
     def cause(self, found: Difference) -> list[str]:
         """Which inputs a layer's first wrong output has lost or gained under that schedule."""

@@ -35,7 +35,7 @@ def assert_reach(
 ) -> None:
     """Raise an AssertionError that names the fault, unless f reads exactly what the stack does."""
     __tracebackhide__ = True
-    box = BlackBox(f, x, atol, segments)
+    box = BlackBox(f, x, atol, segments=segments)
     cols = positions_to_try(inputs, box.n, outputs=box.n)
     layers = layers_of(stack)
     context_and_position(layers, box.n, -1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from .precision import sizes_of
 
 MOST_CALLS = 256  # a schedule with more than these stops short of the sequence's end
 DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare room suffices
+SMALL_CALLS = (1, 2, 3, 4)  # tokens; every order of three such calls is tried
+RANDOM_SCHEDULES, RANDOM_CALLS = 16, 48  # how many, and the most calls in each
 CLEAR_MOVE = 16  # times rounding: a move this large cannot vanish by chance
 
 
@@ -30,7 +32,7 @@ class Call:
 
 Schedule = tuple[Call, ...]
 Outputs = Mapping[Any, Floats]  # each part that is compared, of shape (positions, features)
-Advance = Callable[[int, Call, Any], tuple[Outputs, Any]]  # (start, call, state) -> outputs, state
+Advance = Callable[[int, Call, Any], tuple[Outputs, Any]]  # one call: (start, call, state)
 
 
 def schedule_text(schedule: Schedule) -> str:
@@ -49,6 +51,19 @@ def prefill_then(n: int, cuts: Iterable[int], size: int, longest: int) -> list[S
     return [in_pieces(cut, longest) + in_pieces(n - cut, size, MOST_CALLS) for cut in cuts]
 
 
+def mixed_sizes(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
+    """Some faults need a certain order of calls, such as 4, 2 and then 1 token."""
+    for sizes in product(SMALL_CALLS, repeat=3):
+        if max(sizes) <= longest and sum(sizes) <= n:
+            yield tuple(map(Call, sizes))
+    rng = np.random.default_rng(0)
+    for number in range(RANDOM_SCHEDULES):
+        start = int(rng.choice([0, *cuts])) if number % 2 else 0
+        steps = np.minimum(rng.geometric(1 / 3, RANDOM_CALLS), longest)  # 3 tokens on average
+        ends = np.unique(np.minimum(start + steps.cumsum(), n))
+        yield in_pieces(start, longest) + tuple(map(Call, np.diff([start, *ends]).tolist()))
+
+
 def with_drafts(n: int, cuts: Iterable[int], longest: int) -> Iterator[Schedule]:
     """Drafts at each cut, then single tokens; and drafts behind every token, as in speculation."""
     for drafts in (count for count in DRAFTS if count <= longest):
@@ -62,21 +77,22 @@ class CallFailed(ValueError):
     """A call raised an error of its own, so its outputs cannot be judged."""
 
 
-def run_schedule(advance: Advance, schedule: Schedule) -> dict[Any, Floats]:
-    """The outputs for the sequence's own tokens, with none for drafts."""
-    pieces: dict[Any, list[Floats]] = {}
-    start, state = 0, None
+def call_by_call(advance: Advance, schedule: Schedule) -> list[Outputs]:
+    pieces, start, state = [], 0, None
     for done, call in enumerate(schedule):
         try:
             outputs, state = advance(start, call, state)
         except CallFailed as error:
-            raise CallFailed(
-                f"fed {schedule_text(schedule[: done + 1])}, {error}"
-            ) from error.__cause__
-        for part, values in outputs.items():
-            pieces.setdefault(part, []).append(values[: call.tokens])
+            so_far = schedule_text(schedule[: done + 1])
+            raise CallFailed(f"fed {so_far}, {error}") from error.__cause__
+        pieces.append(outputs)
         start += call.tokens
-    return {part: np.concatenate(values) for part, values in pieces.items()}
+    return pieces
+
+
+def run_schedule(advance: Advance, schedule: Schedule) -> dict[Any, Floats]:
+    pieces = call_by_call(advance, schedule)
+    return {part: np.concatenate([x[part] for x in pieces]) for part in pieces[0]}
 
 
 def one_line(error: Exception) -> str:
@@ -91,36 +107,41 @@ class Difference:
     amount: float
     size: float  # of the reference's output there
 
-    def __str__(self) -> str:
-        off = f"is off by {self.amount:.1e}, or {100 * self.amount / self.size:.3g}% of its size"
+    @property
+    def off(self) -> str:
         if not np.isfinite(self.amount):
-            off = "is NaN or infinite"
-        return f"fed {schedule_text(self.schedule)}: output {self.position} {off}"
+            return f"output {self.position} is NaN or infinite"
+        share = f"{100 * self.amount / self.size:.3g}% of its size"
+        return f"output {self.position} is off by {self.amount:.1e}, or {share}"
+
+    def __str__(self) -> str:
+        return f"fed {schedule_text(self.schedule)}: {self.off}"
 
 
-def simplest_difference(
-    advance: Advance, schedules: Iterable[Schedule], reference: Outputs, tolerances: Outputs
+def first_difference(
+    schedule: Schedule, pieces: list[Outputs], right: Outputs, tolerances: Outputs
 ) -> Difference | None:
-    """Of the schedules that go wrong, the one with no drafts, the fewest calls and tokens."""
-    differences = []
-    for schedule in dict.fromkeys(schedules):
-        outputs = run_schedule(advance, schedule)
-        for part, right in reference.items():
-            done = len(outputs[part])
-            amounts = np.abs(outputs[part] - right[:done]).max(axis=1)
-            wrong = ~(amounts <= tolerances[part][:done])
-            if wrong.any():
-                i = int(wrong.argmax())
-                calls = int(np.cumsum([call.tokens for call in schedule]).searchsorted(i + 1)) + 1
-                size = sizes_of(right)[i]
-                differences.append(Difference(schedule[:calls], part, i, amounts[i], size))
-                break
+    """In the first part that has one. Rows that only one side has are not compared."""
+    for part in right:
+        outputs = np.concatenate([piece[part] for piece in pieces])[: len(right[part])]
+        amounts = np.abs(outputs - right[part][: len(outputs)]).max(axis=1)
+        wrong = ~(amounts <= tolerances[part][: len(outputs)])
+        if wrong.any():
+            i = int(wrong.argmax())
+            rows_so_far = np.cumsum([len(piece[part]) for piece in pieces])
+            calls = int(rows_so_far.searchsorted(i + 1)) + 1
+            return Difference(schedule[:calls], part, i, amounts[i], sizes_of(right[part])[i])
+    return None
+
+
+def simplest(differences: Iterable[Difference | None]) -> Difference | None:
+    """The one whose schedule has no drafts, the fewest calls, and then the fewest tokens."""
 
     def complexity(found: Difference) -> tuple[bool, int, int]:
         tokens = sum(call.tokens + call.drafts for call in found.schedule)
         return any(call.drafts for call in found.schedule), len(found.schedule), tokens
 
-    return min(differences, key=complexity, default=None)
+    return min(filter(None, differences), key=complexity, default=None)
 
 
 def lost_or_leaked(i: int, cols: Ints, allowed: Bools, moves: Floats, due: Floats) -> list[str]:

@@ -90,7 +90,7 @@ FAULTS = {  # the stack, the right step, the faulty step, its trim, what the mes
         ["fed 5 tokens, then 1 token: output 5", "lost: output 5 does not move with input 0"],
     ),
     "a chunk's mask is aligned top-left": (
-        "window(6)", cache(), cache("top-left"), None, ["2 calls of 2 tokens: output 2", "lost"],
+        "window(6)", cache(), cache("top-left"), None, ["fed 1 token, then 2 tokens: output 1"],
     ),
     "rollback does nothing once the ring has wrapped": (
         "window(6)", cache(), cache(), trim_until_wrapped,
@@ -103,7 +103,7 @@ FAULTS = {  # the stack, the right step, the faulty step, its trim, what the mes
         "window(6)", cache(), cache("slot as position"), None,
         ["fed 6 tokens, then 1 token: output 6", "reach of output 6 is right, so a value is wrong"],
     ),
-    "a state restarts": ("ssm", scan(), scan(restarts=True), None, ["lost: output 2", "[0, 1]"]),
+    "a state restarts": ("ssm", scan(), scan(restarts=True), None, ["lost: output 1", "input 0"]),
     "a state is transposed": (
         "ssm", delta_rule(), delta_rule(transposed=True), None, ["a value is wrong"],
     ),
@@ -146,7 +146,7 @@ def test_a_leak_inside_a_chunk_is_named():
         out, new = scan()(x, state)
         return (out + x[-1] - x if state is not None else out), new
 
-    with pytest.raises(AssertionError, match=r"leaked: output 2 moves with input 3"):
+    with pytest.raises(AssertionError, match=r"leaked: output 1 moves with input 2"):
         bb.assert_stream(step, noise(), bb.SSM())
 
 
@@ -165,7 +165,7 @@ def test_no_call_is_longer_than_longest():
         bb.assert_stream(bounded(cache("top-left")), noise(), longest=3)
     with pytest.raises(ValueError, match="fed 20 tokens, step raised ZeroDivisionError.*longest="):
         bb.assert_stream(bounded(cache()), noise())
-    with pytest.warns(UserWarning, match="none was compared"):
+    with pytest.warns(UserWarning, match="none was compared: pass reference="):
         bb.assert_stream(cache(), noise(), longest=1)
 
 
@@ -183,7 +183,7 @@ def test_a_long_x_gets_a_bounded_choice_of_cuts_that_still_passes_the_window():
 
     ids = np.random.default_rng(0).integers(1, 99, 5000)
     bb.assert_stream(moving_sum(2999), ids, "conv(3000)")
-    assert len(calls) < 4 * len(ids)
+    assert len(calls) < 5 * len(ids)
     with pytest.raises(AssertionError, match="lost: output 2999 does not move with input 0"):
         bb.assert_stream(moving_sum(2998), ids, "conv(3000)")
 
@@ -221,6 +221,135 @@ def test_a_step_may_reuse_its_output_and_write_to_its_chunk():
     assert (x == noise()).all()
 
 
+def test_a_fault_that_needs_three_calls_of_certain_sizes_is_found_with_those_sizes():
+    rng = np.random.default_rng(0)
+    for sizes in map(tuple, rng.integers(1, 5, (12, 3))):
+
+        def step(x, state, sizes=sizes):
+            total, last = state or (0, ())
+            last = (*last[-2:], len(x))
+            return total + x.cumsum(0) + (last == sizes), (total + x.sum(0), last)
+
+        with pytest.raises(AssertionError, match=f": output {sum(sizes[:2])} is off"):
+            bb.assert_stream(step, noise(12))
+
+
+def test_a_fault_that_needs_mixed_calls_on_a_full_cache_is_found():
+    def step(x, state):
+        start, last = state or (0, ())
+        last = (*last[-2:], len(x))
+        spoilt = start > 12 and len(set(last)) == 3
+        return x + spoilt, (start + len(x), last)
+
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(step, noise())
+
+
+def test_a_reference_shows_a_fault_that_every_schedule_shares():
+    def whole(x):
+        return cache()(x, None)[0]
+
+    bb.assert_stream(cache(), noise(), longest=1, reference=whole)
+    bb.assert_stream(cache(), noise(), reference=lambda x: whole(x.astype("f4")))
+    with pytest.raises(AssertionError, match="than the reference\n.*a token at a time, output 6"):
+        bb.assert_stream(cache("slot as position"), noise(), longest=1, reference=whole)
+    with pytest.raises(AssertionError, match="than the reference"):
+        bb.assert_stream(cache(w=7), noise(), reference=whole)
+
+
+def never_reset(step):
+    kept = [None]
+
+    def leaky(x, state):
+        outputs, kept[0] = step(x, kept[0])
+        return outputs, "kept inside"
+
+    return leaky
+
+
+def running_total(x, total):
+    sums = x.cumsum(0) + (0 if total is None else total)
+    return sums, sums[-1]
+
+
+def thirty_slots(x, used):
+    np.zeros(30)[(used or 0) + len(x) - 1] = 1
+    return x, (used or 0) + len(x)
+
+
+@pytest.mark.parametrize(
+    "step", [cache(), cache(w=999), scan(), delta_rule(), running_total, thirty_slots]
+)
+def test_a_state_that_survives_into_the_next_sequence_is_a_fault_and_not_dropout(step):
+    with pytest.raises(AssertionError, match="depend on the sequence before it"):
+        bb.assert_stream(never_reset(step), noise())
+
+
+def test_a_leftover_that_only_other_tokens_show_is_found():
+    first = []
+
+    def step(x, state):  # it takes the last sequence's first token for its own
+        if state is None:
+            first.append(x[0].copy())
+        return x + first[-2:][0], True
+
+    with pytest.raises(AssertionError, match="after other tokens"):
+        bb.assert_stream(step, noise())
+
+
+def test_noise_under_one_schedule_does_not_replace_the_difference_that_was_found():
+    def step(x, state):
+        outputs, new = scan()(x, state)
+        return outputs + (state is not None) * DROPOUT.random(), new
+
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(step, noise(), "ssm")
+
+
+def frames(keeps=True):
+    """A sum over 6 tokens at every second one, so a call returns any number of rows, or None."""
+
+    def step(x, state):
+        x = x if state is None else np.concatenate([state, x])
+        starts = range(0, len(x) - 5, 2)
+        rows = np.array([x[at : at + 6].sum(0) for at in starts]) if starts else None
+        return rows, x[2 * len(starts) :] if keeps or not starts else x[-4:]
+
+    return step
+
+
+def test_a_call_may_return_fewer_or_more_rows_than_it_was_given():
+    bb.assert_stream(frames(), noise(), longest=5)
+    bb.assert_stream(lambda x, state: (x.repeat(3, 0), state), noise())
+    with pytest.raises(AssertionError, match="(?s)is off by.*rows in all, but 8"):
+        bb.assert_stream(frames(keeps=False), noise())
+    with pytest.warns(UserWarning, match="8 rows in all, and the reference 9"):
+        bb.assert_stream(frames(), noise(), reference=lambda x: frames()(np.r_[x, x[:2]], None)[0])
+    with pytest.raises(AssertionError, match="8 rows in all, and the reference 7"):
+        bb.assert_stream(frames(), noise(), reference=lambda x: frames()(x[:-2], None)[0])
+
+
+def test_rows_that_one_schedule_never_returns_get_a_warning():
+    def step(x, start):
+        end = (start or 0) + len(x)
+        return x[: len(x) - (end == 20 and len(x) == 1)], end
+
+    with pytest.warns(UserWarning, match="19 rows in all, but 20 when fed in one call"):
+        bb.assert_stream(step, noise())
+
+
+def test_every_call_is_a_multiple_of_multiple_of():
+    def in_fours(step):
+        return lambda x, state: step(x.reshape(-1, 4, 8).reshape(-1, 8), state)
+
+    bb.assert_stream(in_fours(cache()), noise(), "window(6)", multiple_of=4)
+    bb.assert_stream(in_fours(cache(w=99)), noise(), multiple_of=4, longest=9, trim=trim)
+    with pytest.raises(AssertionError, match="fed 2 calls of 4 tokens: output 4"):
+        bb.assert_stream(in_fours(cache("top-left")), noise(), multiple_of=4)
+    with pytest.raises(ValueError, match="multiple_of="):
+        bb.assert_stream(in_fours(cache()), noise())
+
+
 DROPOUT = np.random.default_rng(0)
 
 
@@ -228,13 +357,19 @@ DROPOUT = np.random.default_rng(0)
     ("step", "x", "options", "cause"),
     [
         (lambda x, state: x, noise(), {}, r"must return \(outputs, state\)"),
-        (lambda x, state: (x[-1:], state), noise(), {}, "length 20"),
+        (lambda x, state: (x[-1:], state), noise(), {}, "returns 1 row for 20 tokens"),
         (lambda x, state: (x * np.nan, state), noise(), {}, "NaN"),
         (lambda x, state: (x * DROPOUT.random(), state), noise(), {}, "not repeatable"),
         (scan(), noise()[None], {}, "no batch"),
         (scan(), np.ones((9, 2)), {}, "same at every position"),
         (scan(), noise(), {"longest": 0}, "longest"),
         (scan(), noise(), {"atol": -1}, "atol"),
+        (scan(), noise(), {"multiple_of": 3}, "20 positions, which is not a multiple of 3"),
+        (scan(), noise(), {"multiple_of": 4, "longest": 2}, "longest"),
+        (scan(), noise(), {"reference": "scan"}, "reference must be a function"),
+        (scan(), noise(), {"reference": lambda x: x[None]}, "reference returned rows of 160"),
+        (lambda x, state: (x[::2], state), noise(), {"stack": "ssm"}, "length 20, as a stack"),
+        (lambda x, state: (x * (DROPOUT.random(x.shape) > 0.1), state), noise(), {}, "dropout"),
         (None, noise(), {}, "must be functions"),
         (cache(), noise(), {"trim": lambda state, count: None}, "trim must return the state"),
         (cache(), noise(6), {"stack": "window(6), full"}, "too short.*Use 7"),

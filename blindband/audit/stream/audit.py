@@ -1,0 +1,233 @@
+"""Hold a cache or a state to one rule: however the sequence is cut into calls, and whatever came
+before it, the outputs are the same."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ...core.arrays import Array, host, no_grad
+from ...core.exact import support
+from ...core.intervals import Floats, Ints, holds
+from ...core.layers import Layer
+from ...core.stacks import context_and_position
+from ...read.stack import StackLike, layers_of
+from ...read.text import counted, stack_text
+from ..blackbox import BlackBox, Function
+from ..inputs import check_atol
+from ..length import enough_to_pass
+from ..precision import BFLOAT16, precision_between, sizes_of
+from ..reach import check_reach
+from ..schedules import (
+    CallFailed,
+    Difference,
+    Schedule,
+    first_difference,
+    in_pieces,
+    lost_or_leaked,
+    schedule_text,
+    simplest,
+)
+from ..words import failure
+from .calls import ROWS, SIZE_HINT, Step, Stream, Trim, places_to_try
+
+# Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all
+# the late ones are only once in 1,820 times.
+REPEATS, EARLY, LATE = 24, 4, 12
+
+
+def assert_stream(
+    step: Step,
+    x: Array,
+    stack: StackLike | None = None,
+    *,
+    trim: Trim | None = None,
+    longest: int | None = None,
+    atol: float | None = None,
+    reference: Function | None = None,
+    multiple_of: int = 1,
+) -> None:
+    """Raise an AssertionError that names the simplest schedule that fails, unless x gives the same
+    outputs however it is cut into calls of step(chunk, state) -> (outputs, state), and the same as
+    reference(x), if that is given."""
+    __tracebackhide__ = True
+    stream = Stream(step, x, trim, longest, multiple_of)
+    if atol is not None:
+        check_atol(atol)
+    if not (reference is None or callable(reference)):
+        raise ValueError("reference must be a function of the whole sequence")
+    layers = [] if stack is None else layers_of(stack)
+    context_and_position(layers, stream.n, -1)
+    enough, widest = enough_to_pass(layers)
+    if widest and stream.n < enough:
+        raise ValueError(
+            f"x is too short: {stream.n} positions do not pass {stack_text([widest])}, so nothing"
+            f" is evicted. Use {enough} or more"
+        )
+
+    with no_grad(x):
+        audit = StreamAudit(stream, layers, atol)
+        audit.check_fresh_starts()
+        if layers:
+            audit.check_reach()
+        audit.check_schedules()
+        if reference:
+            audit.check_against(reference)
+    if not (audit.schedules or reference):
+        audit.caveats.append(
+            "there is only one way to cut x into calls, so none was compared: pass reference=, a"
+            " function of the whole sequence"
+        )
+    for caveat in audit.caveats:
+        warnings.warn(caveat, stacklevel=2)
+
+
+class StreamAudit:
+    def __init__(self, stream: Stream, stack: Sequence[Layer], atol: float | None) -> None:
+        self.stream = stream
+        self.stack = stack
+        self.atol = atol
+        self.places = places_to_try(stream.n, stack)
+        self.schedules = stream.schedules(self.places)
+        self.caveats: list[str] = []
+        self.fed = f"fed {'in one call' if len(stream.baseline) == 1 else 'a token at a time'}"
+        if len(stream.baseline) > 1 and stream.unit > 1:
+            self.fed = f"fed {stream.unit} tokens at a time"
+
+        self.right = self._run_baseline()
+        if len(self.right) < 2 or (stack and len(self.right) != stream.n):
+            needed = f"an array of length {stream.n}, as a stack is given" if stack else "2 or more"
+            raise ValueError(
+                f"{self.fed}, step returns {counted(len(self.right), 'row')} for {stream.n} tokens."
+                f" It must return {needed}, with positions on axis 0 and no batch"
+            )
+        if not np.isfinite(self.right).all():
+            raise ValueError("step returned NaN or infinity for x as it is")
+        self.precision = precision_between(stream.template, self.right)
+
+    def _run_baseline(self) -> Floats:
+        return self.stream.outputs(self.stream.baseline, self.stream.tokens)
+
+    def _difference(
+        self, schedule: Schedule, pieces: list[Floats], right: Floats, share: float
+    ) -> Difference | None:
+        allowed = share * sizes_of(right) if self.atol is None else np.full(len(right), self.atol)
+        return first_difference(
+            schedule, [{ROWS: x} for x in pieces], {ROWS: right}, {ROWS: allowed}
+        )
+
+    def _failure(self, lines: list[str], found: Difference) -> AssertionError:
+        if found.amount < BFLOAT16.eps * found.size:
+            lines = [*lines, "if a part of step has less precision than its outputs, set atol="]
+        return failure(lines)
+
+    def check_fresh_starts(self) -> None:
+        """x gives the same outputs after itself, after other tokens, and after fewer of those."""
+        __tracebackhide__ = True
+        for length in (0, self.stream.n, self.stream.n - self.stream.unit):
+            if leftover := self._leftover_after(length):
+                raise failure(
+                    [
+                        "a sequence's outputs depend on the sequence before it",
+                        f"after {'other tokens' if length else 'a first run of x'}, {leftover}",
+                        "something lives outside the state, or is not reset when the state is None",
+                    ]
+                )
+
+    def _leftover_after(self, length: int) -> str:
+        """What goes wrong with x after a sequence of this many other tokens."""
+        stream = self.stream
+        with suppress(CallFailed):  # one that ends in an error must leave no trace either
+            stream.pieces(in_pieces(length, stream.baseline[0].tokens), stream.tokens[::-1])
+        try:
+            again = self._run_baseline()
+            if not (found := self._rerun_difference(again, self.right)):
+                return ""
+            if self._has_a_trend([again, *(self._run_baseline() for _ in range(REPEATS))]):
+                return found.off
+        except CallFailed as error:  # as when a cache that is never cleared overflows
+            return f"x no longer runs: {str(error).removesuffix(SIZE_HINT)}"
+        raise ValueError(
+            f"step is not repeatable: two runs on the same x differ by {found.amount:.1e}, and"
+            " further runs jump about. Turn off dropout, and keep all that changes, such as a"
+            " count of positions, in the state"
+        )
+
+    def _rerun_difference(self, outputs: Floats, right: Floats) -> Difference | None:
+        return self._difference(self.stream.baseline, [outputs], right, self.precision.recut)
+
+    def _has_a_trend(self, runs: list[Floats]) -> bool:
+        """As x is run again and again, a leftover state settles or drifts. Noise has no order."""
+        *earlier, last = (np.nan_to_num(run[: min(map(len, runs))]) for run in runs)
+        distances = [
+            np.linalg.norm(run - last) if self._rerun_difference(run, last) else 0.0
+            for run in earlier
+        ]
+        return bool(min(distances[:EARLY]) >= max(distances[-LATE:]))
+
+    def check_reach(self) -> None:
+        __tracebackhide__ = True
+        stream = self.stream
+        x = stream.given(stream.tokens[: stream.n])
+        box = BlackBox(lambda x: stream.outputs(stream.baseline, host(x)), x, self.atol or 0.0)
+        self.caveats += check_reach(box, self.places, self.stack, f"step, {self.fed},")
+
+    def check_schedules(self) -> None:
+        __tracebackhide__ = True
+        stream, differences, counts = self.stream, [], []
+        for schedule in self.schedules:
+            pieces = stream.pieces(schedule, stream.tokens)
+            differences.append(self._difference(schedule, pieces, self.right, self.precision.recut))
+            rows = sum(map(len, pieces))
+            if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right):
+                counts.append(
+                    f"fed {schedule_text(schedule)}, step returns {counted(rows, 'row')} in all,"
+                    f" but {len(self.right)} when {self.fed}"
+                )
+        if found := simplest(differences):
+            lines = [f"step gives other outputs than when x is {self.fed}", str(found), *counts[:1]]
+            if self.stack and np.isfinite(found.amount):
+                with suppress(ValueError):  # the difference stands, though its cause is not found
+                    lines += self._cause(found)
+            raise self._failure(lines, found)
+        self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
+
+    def check_against(self, reference: Function) -> None:
+        __tracebackhide__ = True
+        stream, ours = self.stream, self.right
+        theirs = stream.rows(reference(stream.given(stream.tokens[: stream.n])), "the reference")
+        if not len(theirs) or not np.isfinite(theirs).all():
+            raise ValueError("the reference returned no rows, or NaN or infinity")
+        share = max(self.precision.recut, precision_between(stream.template, theirs).recut)
+        title = "step gives other outputs than the reference"
+        if found := self._difference(stream.baseline, [ours], theirs, share):
+            raise self._failure([title, f"{self.fed}, {found.off}"], found)
+        counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
+        if len(ours) > len(theirs):
+            raise failure([title, counts])
+        if len(ours) < len(theirs):  # as when it waits for a look-ahead
+            self.caveats.append(f"{counts}. The rows that both have agree")
+
+    def _cause(self, found: Difference) -> list[str]:
+        """Which inputs the first wrong output has lost or gained under that schedule."""
+        stream, i = self.stream, found.position
+        reach = support(self.stack, stream.n, i)
+        edges = np.add.outer([*reach[0], *reach[-1]], (-1, 0, 1))
+        cols = np.union1d(self.places, edges.clip(0, stream.n - 1))
+        drafts = np.arange(stream.n, len(stream.tokens))
+
+        def moves(schedule: Schedule, changed: Ints) -> Floats:
+            def row(tokens: Floats) -> Floats:
+                return stream.outputs(schedule, tokens)[i : i + 1]
+
+            box = BlackBox(row, stream.tokens, self.atol or 0.0, any_length=True)
+            return box.moves(0, changed)[0]
+
+        due = moves(stream.baseline, cols) / (self.precision.eps * found.size)
+        lines = lost_or_leaked(i, cols, holds(reach, cols), moves(found.schedule, cols), due)
+        if moves(found.schedule, drafts).any():
+            lines.insert(0, f"leaked: output {i} moves with a draft that was trimmed")
+        return lines or [
+            f"the reach of output {i} is right, so a value is wrong, such as a position"
+        ]

@@ -1,0 +1,136 @@
+"""Calling a step function, and choosing the ways to cut its sequence into calls."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...core.arrays import Array, host, like
+from ...core.intervals import Floats, Ints
+from ...core.layers import Layer
+from ...core.limits import whole_number
+from ..inputs import Replacer, Values, as_rows, sequence_values
+from ..schedules import (
+    DRAFTS,
+    MOST_CALLS,
+    Call,
+    CallFailed,
+    Outputs,
+    Schedule,
+    call_by_call,
+    in_pieces,
+    mixed_sizes,
+    one_line,
+    prefill_then,
+    with_drafts,
+)
+
+Step = Callable[[Any, Any], tuple[Array, Any]]
+Trim = Callable[[Any, int], Any]
+ROWS = "rows"  # the one part of a step's outputs
+EVERY_PLACE_UP_TO = 128  # positions. The cost is their square, so a longer x gets a choice.
+SPREAD = 16  # places, evenly spread, in that choice
+CHUNK_SIZES = (2, 3, 4, 5, 8, 16, 64, 256)
+SIZE_HINT = (
+    ". If a call may take only so many tokens, pass longest=; if only whole chunks, multiple_of="
+)
+
+
+class Stream:
+    """A step function, run over a sequence that has its draft tokens stored after its end."""
+
+    def __init__(
+        self, step: Step, x: Array, trim: Trim | None, longest: int | None, multiple_of: int
+    ) -> None:
+        if not callable(step) or not (trim is None or callable(trim)):
+            raise ValueError("step(chunk, state) and trim(state, count) must be functions")
+        values = sequence_values(x)
+        if (values == values[0]).all():
+            raise ValueError("x is the same at every position, so a lost token could not show")
+        self.step = step
+        self.trim = trim
+        self.template = x if hasattr(x, "dtype") else values
+        self.n = len(values)
+        self.unit = whole_number("multiple_of", multiple_of)
+        if self.n % self.unit:
+            raise ValueError(f"x has {self.n} positions, which is not a multiple of {self.unit}")
+        self.longest = self.n if longest is None else whole_number("longest", longest, self.unit)
+        # The schedule that all the others are held against.
+        self.baseline = in_pieces(self.n, self.n if longest is None else self.unit)
+        self.width: int | None = None  # of a row of outputs, once one has been seen
+        replace = Replacer(values, np.random.default_rng(0))
+        drafts = [replace(token) for token in values[: max(DRAFTS) * self.unit]]
+        self.tokens = np.concatenate([values, np.array(drafts, values.dtype)])
+
+    def given(self, tokens: Values) -> Array:
+        """These tokens in the kind of array that x is."""
+        return like(self.template[: len(tokens)], tokens)
+
+    def advance(self, tokens: Values, start: int, call: Call, state: Any) -> tuple[Outputs, Any]:
+        chunk = tokens[np.r_[start : start + call.tokens, self.n : self.n + call.drafts]]
+        result = _attempt("step", self.step, self.given(chunk), state)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ValueError(f"step must return (outputs, state), not a {type(result).__name__}")
+        outputs, state = result
+        if not (call.drafts and self.trim):
+            return {ROWS: self.rows(outputs, "step")}, state
+
+        rows = as_rows(host(outputs), len(chunk), "with trim=, step")
+        trimmed = _attempt("trim", self.trim, state, call.drafts)
+        if trimmed is None and state is not None:
+            raise ValueError("trim must return the state, even if it changes it in place")
+        return {ROWS: rows[: call.tokens]}, trimmed
+
+    def rows(self, outputs: Array, who: str) -> Floats:
+        """Any number of rows, all of one width. None stands for no rows."""
+        if outputs is None or not host(outputs).size:
+            return np.empty((0, 0))
+        rows = as_rows(host(outputs), None, who)
+        if self.width not in (None, rows.shape[1]):
+            raise ValueError(
+                f"{who} returned rows of {rows.shape[1]} numbers, after rows of {self.width}:"
+                " positions must be on axis 0, with no batch"
+            )
+        self.width = rows.shape[1]
+        return rows
+
+    def pieces(self, schedule: Schedule, tokens: Values) -> list[Floats]:
+        """The rows that each call returns."""
+        calls = call_by_call(partial(self.advance, tokens), schedule)
+        return [x[ROWS].reshape(len(x[ROWS]), self.width or 0) for x in calls]
+
+    def outputs(self, schedule: Schedule, tokens: Values) -> Floats:
+        return np.concatenate(self.pieces(schedule, tokens))
+
+    def schedules(self, places: Ints) -> list[Schedule]:
+        """All but the baseline. They are laid out in units of `multiple_of` tokens."""
+        n, longest, unit = self.n // self.unit, self.longest // self.unit, self.unit
+        cuts = sorted(set((places // unit).tolist()) - {0})
+        schedules = prefill_then(n, cuts, 1, longest) + prefill_then(n, cuts, longest, longest)
+        schedules += [in_pieces(n, size, MOST_CALLS) for size in CHUNK_SIZES if size <= longest]
+        schedules += [in_pieces(n, longest), *mixed_sizes(n, cuts, longest)]
+        if self.trim:
+            schedules += with_drafts(n, cuts, longest)
+        in_tokens = (tuple(Call(c.tokens * unit, c.drafts * unit) for c in x) for x in schedules)
+        return [x for x in dict.fromkeys(in_tokens) if x != self.baseline[: len(x)]]
+
+
+def _attempt(name: str, f: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return f(*args)
+    except Exception as error:
+        hint = SIZE_HINT if name == "step" else ""
+        raise CallFailed(f"{name} raised {one_line(error)}{hint}") from error
+
+
+def places_to_try(n: int, stack: Sequence[Layer]) -> Ints:
+    """Every position; or for a long x, those where caches tend to turn over, and a spread."""
+    if n <= EVERY_PLACE_UP_TO:
+        return np.arange(n)
+    marks = [0, n - 2, *2 ** np.arange(n.bit_length())]
+    for layer in set(stack):
+        extent = layer.extent or 0
+        marks += [layer.sinks, extent, layer.sinks + extent]
+    places = np.union1d(np.add.outer(marks, (-1, 0, 1)), np.linspace(0, n - 1, SPREAD, dtype=int))
+    return places[(places >= 0) & (places < n)]
