@@ -3,7 +3,7 @@
 from .audit.blackbox import probe
 from .audit.kernel.audit import assert_kernel
 from .audit.kernel.calls import probe_kernel
-from .audit.model import assert_model
+from .audit.model.audit import assert_model
 from .audit.reach import assert_reach
 from .audit.stream.audit import assert_stream
 from .core.layers import SSM, Chunk, Conv, Full, Mask, Window

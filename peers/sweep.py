@@ -264,16 +264,28 @@ def cut_error(model: Any, sizes: Sequence[int]) -> float:
     return float((torch.cat(parts, 1) - right).abs().max() / right.abs().max())
 
 
+@torch.no_grad()
+def generate_error(model: Any, cache: str | None) -> float:
+    """The same for the steps of greedy `generate`, against one pass over its result."""
+    ids, steps = torch.randint(3, 32, (1, 2)), {"min_new_tokens": N, "max_new_tokens": N}
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    out = model.generate(ids, cache_implementation=cache, suppress_tokens=[1], **steps, **options)
+    right = model(out.sequences[:, :-1], use_cache=False).logits[0, 1:]
+    return float((torch.cat(out.logits) - right).abs().max() / right.abs().max())
+
+
 def audit_verdict(model: Any) -> tuple[str, str]:
     try:
         bb.assert_model(model)
     except ValueError as error:
         return "refused", str(error)
     except AssertionError as error:
-        single, several = cut_error(model, [2] + [1] * N), cut_error(model, [N // 2] * 2)
-        plain = f"logits off by {single:.1e} with single tokens, {several:.1e} with several"
-        confirmed = (several if "several tokens" in str(error) else single) > DIFFERENT
-        return "fault" if confirmed else "false alarm", f"{plain}; {str(error).splitlines()[0]}"
+        title = str(error).splitlines()[0]
+        if title.startswith("generate"):
+            off = generate_error(model, "static" if "static" in title else None)
+        else:
+            off = cut_error(model, [N // 2] * 2 if "several tokens" in title else [2] + [1] * N)
+        return "fault" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}; {title}"
     except Exception as error:
         return "crash", repr(error)
     return "right", ""

@@ -61,6 +61,11 @@ def sizes_of(outputs: Floats) -> Floats:
     return np.maximum(sizes, np.median(sizes) or sizes.max() or 1.0)
 
 
+def allowed_differences(right: Floats, share: float, atol: float | None) -> Floats:
+    """For each row: that share of its size, unless the caller has set atol."""
+    return share * sizes_of(right) if atol is None else np.full(len(right), atol)
+
+
 def shares_off(outputs: Floats, right: Floats) -> Floats:
     """How far each row is from the right one, as a share of its size. NaN is infinitely far."""
     shares = np.abs(outputs - right).max(axis=-1) / sizes_of(right)

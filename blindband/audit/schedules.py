@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.intervals import Bools, Floats, Ints, runs
 from ..read.text import counted, spans_text
-from .precision import sizes_of
+from .precision import BFLOAT16, sizes_of
 
 MOST_CALLS = 256  # a schedule with more than these stops short of the sequence's end
 DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare room suffices
@@ -113,6 +113,12 @@ class Difference:
             return f"output {self.position} is NaN or infinite"
         share = f"{100 * self.amount / self.size:.3g}% of its size"
         return f"output {self.position} is off by {self.amount:.1e}, or {share}"
+
+    @property
+    def atol_advice(self) -> list[str]:
+        if not self.amount < BFLOAT16.eps * self.size:
+            return []
+        return ["if a part has less precision than the outputs, as with TF32 matmuls, set atol="]
 
     def __str__(self) -> str:
         return f"fed {schedule_text(self.schedule)}: {self.off}"

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import (
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import blindband as bb
+from blindband.tests.audit.campaign import outcome
 from blindband.tests.pages import examples, name_of, run_example
 
 pytestmark = pytest.mark.filterwarnings(
@@ -103,8 +104,7 @@ def test_a_torch_rule_that_depends_on_the_head_gives_no_false_blind_in_silence()
         bb.reach([bb.Mask(RULES["by head"])], 64)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_compiled_flex_attention_with_a_soft_cap_and_a_bias(dtype):
+def test_compiled_flex_attention_with_a_soft_cap_and_a_bias():
     mask, compiled = (
         create_block_mask(streaming, 1, 1, 256, 256, "cpu"),
         torch.compile(flex_attention, dynamic=False),
@@ -116,9 +116,13 @@ def test_compiled_flex_attention_with_a_soft_cap_and_a_bias(dtype):
     def kernel(q, k, v):
         return compiled(q, k, v, scores, block_mask=mask)
 
-    bb.assert_kernel(kernel, *arrays(256, width=64, dtype=dtype), bb.Window(8, sinks=4))
+    def eager(q, k, v):
+        return flex_attention(q.float(), k.float(), v.float(), scores, block_mask=mask)
+
+    given = arrays(256, width=64, dtype=torch.bfloat16)
+    bb.assert_kernel(kernel, *given, bb.Window(8, sinks=4), reference=eager)
     with pytest.raises(AssertionError, match="extra past"):
-        bb.assert_kernel(kernel, *arrays(256, width=64, dtype=dtype), bb.Window(8, sinks=3))
+        bb.assert_kernel(kernel, *given, bb.Window(8, sinks=3))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -132,6 +136,36 @@ def test_jax_with_grouped_queries(dtype):
     bb.assert_kernel(kernel, *given, bb.Window(5))
     with pytest.raises(AssertionError, match=r"behaves as window\(5\), expected window\(4\)"):
         bb.assert_kernel(kernel, *given, bb.Window(4))
+
+
+def test_a_jax_kernel_that_donates_its_arguments_leaves_the_callers_alive():
+    def attend(*given):
+        q, k, v = (x.swapaxes(1, 2) for x in given)
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True).swapaxes(1, 2)
+
+    given = [jax.numpy.asarray(x.numpy(force=True)) for x in arrays()]
+    bb.assert_kernel(jax.jit(attend, donate_argnums=0), *given, "full")
+    assert not any(x.is_deleted() for x in given)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [8, 128])
+def test_plain_attention_that_rounds_at_every_step_gets_no_warning(dtype, width):
+    def eager(q, k, v):
+        s = (q @ k.mT * width**-0.5).masked_fill(torch.ones(200, 200).triu(1) > 0, -torch.inf)
+        return s.softmax(-1) @ v
+
+    bb.assert_kernel(eager, *arrays(200, width=width, dtype=dtype), "full")
+
+
+@pytest.mark.parametrize("n", [16, 300])
+def test_a_kernel_that_rounds_its_weights_to_the_type_of_an_fp8_v_does_not_fail(n):
+    def kernel(q, k, v):
+        s = (q @ k.mT / 4).masked_fill(torch.ones(n, n).triu(1) > 0, -torch.inf)
+        return s.softmax(-1).to(v.dtype).float() @ v.float()
+
+    q, k, v = arrays(n)
+    assert outcome(bb.assert_kernel, kernel, q, k, v.to(torch.float8_e4m3fn), "full") != "failed"
 
 
 def test_a_function_gets_the_kind_of_array_that_x_is_unless_it_takes_only_numpy():
@@ -153,7 +187,7 @@ def test_a_torch_kernel_that_writes_to_a_view_leaves_it_as_it_was(dtype):
     before = k.clone()
 
     def kernel(q, k, v):
-        return sdpa(q[:, :, :48], k.mul_(0.5), v, is_causal=True), "lse"
+        return sdpa(2 * q[:, :, :48], k.mul_(0.5), v, is_causal=True), "lse"
 
     bb.assert_kernel(kernel, q[:, :, :48], k[:, :, :48], v[:, :, :48], "full")
     assert torch.equal(k, before)

@@ -8,9 +8,9 @@ from transformers import DynamicCache
 
 import blindband as bb
 from blindband.tests.read.configs import CASES
-from peers import tiny
+from peers import sweep, tiny
 
-DENSE = "llama gpt2 gpt_neo phi3 starcoder2 qwen2 gemma2 gemma3_text gemma3n_text gemma4_text olmo3"
+DENSE = "llama gpt2 phi3 starcoder2 qwen2 gemma2 gemma3_text gemma3n_text gemma4_text olmo3"
 EXPERTS = "mixtral qwen3_moe gpt_oss llama4_text"
 HYBRID = "jamba bamba mamba rwkv falcon_h1 nemotron_h qwen3_next minimax lfm2"
 RESTARTING = ["mamba", "falcon_mamba", "jamba", "zamba"]  # in transformers 5.27.1
@@ -31,7 +31,7 @@ def test_right_models_raise_no_alarm(name):
     keys = next(keys for keys, _ in CASES if keys["model_type"] == name)
     for seed, (head, attention) in enumerate([(True, None), (True, "eager"), (False, None)]):
         built = tiny.built(tiny.small(**keys), seed, head, attention)
-        bb.assert_model(built, chunked=name not in RESTARTING)
+        bb.assert_model(built, n=24, chunked=name not in RESTARTING)
 
 
 def test_a_model_with_no_cache_says_that_decoding_was_not_checked():
@@ -149,7 +149,9 @@ def test_a_stray_window_makes_the_cache_evict(name):
 
 def test_a_mask_on_reused_keys_is_checked_or_said_not_to_be():
     gemma = model("gemma4_text", layer_types=[S, F, S, F], num_kv_shared_layers=2)
-    bb.assert_model(gemma)
+    bb.assert_model(gemma, n=12)
+    with pytest.warns(UserWarning, match=r"mask that was not checked, in layers \[2, 3\]"):
+        bb.assert_model(gemma, n=12, stack="window(4), full, conv(1)*2")
 
     def narrow(module, args, options):
         mask = options["attention_mask"]
@@ -158,9 +160,7 @@ def test_a_mask_on_reused_keys_is_checked_or_said_not_to_be():
 
     gemma.model.layers[2].self_attn.register_forward_pre_hook(narrow, with_kwargs=True)
     with pytest.raises(AssertionError, match=r"(?s)^layer 2 .*reuses.*behaves as window\(3\)"):
-        bb.assert_model(gemma)
-    with pytest.warns(UserWarning, match=r"mask that was not checked, in layers \[2, 3\]"):
-        bb.assert_model(gemma, stack="window(4), full, conv(1)*2")
+        bb.assert_model(gemma, n=12)
 
 
 def test_a_leak_after_the_last_layer_is_found():
@@ -179,13 +179,77 @@ def test_a_window_does_not_pass_as_full_or_in_silence_as_a_state():
 
 @pytest.mark.parametrize("name", ["mistral", "mixtral"])
 def test_precision_is_that_of_the_coarsest_module(name):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="under 5% off"):
         bb.assert_model(model(name, 2))
     mixed = model(name, 2).bfloat16()
     mixed.model.embed_tokens.float().register_forward_hook(lambda m, a, out: out.bfloat16())
-    bb.assert_model(mixed)
+    with pytest.warns(UserWarning, match="computes in bfloat16"):
+        bb.assert_model(mixed)
     with pytest.raises(AssertionError, match=r"(?s)extra past.*behaves as window\(4\)"):
         bb.assert_model(mixed, stack="window(3)*2")
+
+
+def test_atol_allows_for_matmuls_that_round_by_their_shape_as_tf32_does():
+    def rounded(module, args, out):
+        return out.half().float() if out.shape[1] > 1 else out
+
+    mistral = tiny.stirred(model("mistral", 2))
+    mistral.model.norm.register_forward_hook(rounded)
+    with pytest.raises(AssertionError, match="TF32 matmuls, set atol="):
+        bb.assert_model(mistral)
+    bb.assert_model(mistral, atol=1e-2)
+    with pytest.raises(AssertionError, match="extra past"):
+        bb.assert_model(mistral, stack="window(3)*2", atol=1e-2)
+
+
+NEO = {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 4}
+DECODER = {"num_hidden_layers": 2, "is_decoder": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "cache"),
+    [
+        ("gpt_neo", NEO, "static"),
+        ("xlm-roberta-xl", DECODER, None),
+        ("roberta-prelayernorm", DECODER, None),
+    ],
+)
+def test_a_fault_that_only_generate_shows_is_found_and_is_real(name, keys, cache):
+    built = tiny.stirred(tiny.built(tiny.small(name, **keys)))
+    assert sweep.generate_error(built, cache) > 0.01
+    with pytest.raises(AssertionError, match=f"^generate, with the {cache or 'default'} cache"):
+        bb.assert_model(built, n=12)
+
+
+def test_a_generate_that_raises_is_said_not_to_have_been_checked():
+    llama = model("llama", 1, None)
+    llama.generate = lambda **options: 1 / 0
+    with pytest.warns(UserWarning, match="generate raised ZeroDivisionError.*not checked"):
+        bb.assert_model(llama, n=8)
+
+
+def test_a_model_may_return_its_routers_loss_before_its_logits():
+    bb.assert_model(model("mixtral", 1, output_router_logits=True), n=8)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_rwkv_keeps_its_weights_and_neither_train_nor_eval_is_called(training):
+    rwkv = tiny.stirred(tiny.built(tiny.small("rwkv", num_hidden_layers=2, rescale_every=1)))
+    rwkv.train(training).train = None
+    weights, attributes = copy.deepcopy(rwkv.state_dict()), dict(vars(rwkv))
+    bb.assert_model(rwkv, n=8)
+    assert all(torch.equal(x, weights[name]) for name, x in rwkv.state_dict().items())
+    assert vars(rwkv) == attributes and not rwkv.rwkv.layers_are_rescaled
+
+
+@pytest.mark.parametrize(("name", "most"), [("gpt2", 20), ("opt", 20), ("xlm-roberta-xl", 18)])
+def test_an_n_past_the_table_of_positions_is_refused_before_any_pass(name, most):
+    keys = tiny.small(name, num_hidden_layers=1, max_position_embeddings=20, is_decoder=True)
+    built = tiny.built(keys)
+    built(torch.full((1, most), 3))
+    built.register_forward_pre_hook(lambda *given: pytest.exit("the model was run"))
+    with pytest.raises(ValueError, match=f"only {most} positions"):
+        bb.assert_model(built, n=most + 1)
 
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}

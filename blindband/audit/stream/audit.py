@@ -17,7 +17,7 @@ from ...read.text import counted, stack_text
 from ..blackbox import BlackBox, Function
 from ..inputs import check_atol
 from ..length import enough_to_pass
-from ..precision import BFLOAT16, precision_between, sizes_of
+from ..precision import allowed_differences, precision_between
 from ..reach import check_reach
 from ..schedules import (
     CallFailed,
@@ -112,15 +112,10 @@ class StreamAudit:
     def _difference(
         self, schedule: Schedule, pieces: list[Floats], right: Floats, share: float
     ) -> Difference | None:
-        allowed = share * sizes_of(right) if self.atol is None else np.full(len(right), self.atol)
+        allowed = allowed_differences(right, share, self.atol)
         return first_difference(
             schedule, [{ROWS: x} for x in pieces], {ROWS: right}, {ROWS: allowed}
         )
-
-    def _failure(self, lines: list[str], found: Difference) -> AssertionError:
-        if found.amount < BFLOAT16.eps * found.size:
-            lines = [*lines, "if a part of step has less precision than its outputs, set atol="]
-        return failure(lines)
 
     def check_fresh_starts(self) -> None:
         """x gives the same outputs after itself, after other tokens, and after fewer of those."""
@@ -175,9 +170,13 @@ class StreamAudit:
 
     def check_schedules(self) -> None:
         __tracebackhide__ = True
-        stream, differences, counts = self.stream, [], []
+        stream, differences, errors, counts = self.stream, [], [], []
         for schedule in self.schedules:
-            pieces = stream.pieces(schedule, stream.tokens)
+            try:
+                pieces = stream.pieces(schedule, stream.tokens)
+            except CallFailed as error:  # a difference under another schedule would say more
+                errors.append(error)
+                continue
             differences.append(self._difference(schedule, pieces, self.right, self.precision.recut))
             rows = sum(map(len, pieces))
             if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right):
@@ -190,7 +189,9 @@ class StreamAudit:
             if self.stack and np.isfinite(found.amount):
                 with suppress(ValueError):  # the difference stands, though its cause is not found
                     lines += self._cause(found)
-            raise self._failure(lines, found)
+            raise failure(lines + found.atol_advice)
+        if errors:
+            raise errors[0]
         self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
 
     def check_against(self, reference: Function) -> None:
@@ -202,7 +203,7 @@ class StreamAudit:
         share = max(self.precision.recut, precision_between(stream.template, theirs).recut)
         title = "step gives other outputs than the reference"
         if found := self._difference(stream.baseline, [ours], theirs, share):
-            raise self._failure([title, f"{self.fed}, {found.off}"], found)
+            raise failure([title, f"{self.fed}, {found.off}", *found.atol_advice])
         counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
         if len(ours) > len(theirs):
             raise failure([title, counts])

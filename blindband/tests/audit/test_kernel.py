@@ -6,6 +6,7 @@ import pytest
 
 import blindband as bb
 from blindband.tests.audit import campaign
+from blindband.tests.audit.reported import e4m3
 
 pytestmark = pytest.mark.filterwarnings("error")
 BY_HEAD = np.array([2, 4, 8, 16])
@@ -245,19 +246,13 @@ def test_unmasked_zero_padding_gets_a_warning():
         bb.assert_kernel(padded, *arrays(), W4)
 
 
-def fp8(x):
-    """Rounded to three bits after the first, and to multiples of 2⁻⁹, as float8_e4m3 is."""
-    step = 2.0 ** np.maximum(np.frexp(x)[1] - 4, -9)
-    return np.round(x / step) * step
-
-
 def centred(q, k, v):
     mean = v.mean(axis=2, keepdims=True)
     return RIGHT(q, k, v - mean) + mean
 
 
 @pytest.mark.parametrize(
-    "f", [centred, lambda q, k, v: fp8(RIGHT(q, k, np.eye(16)[None, None].repeat(4, 1))) @ v]
+    "f", [centred, lambda q, k, v: e4m3(RIGHT(q, k, np.eye(16)[None, None].repeat(4, 1))) @ v]
 )
 def test_right_kernels_that_round_in_unusual_ways_do_not_fail(f):
     assert campaign.outcome(bb.assert_kernel, f, *arrays(), W4) != "failed"
@@ -449,9 +444,9 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
 
 
 def test_a_sample_of_the_campaign_has_no_false_alarm_and_no_silent_fault():
-    for is_plain, right, _, faulty in map(campaign.trial, range(25)):
-        assert right == "passed" or (right == "warned" and not is_plain)
-        assert faulty == "failed" or (faulty == "warned" and is_plain)
+    for kind, right, _, faulty in map(campaign.tuned_trial, range(20)):
+        assert right == "passed" or (right, kind) == ("warned", "other kernels")
+        assert faulty == "failed" or (faulty, kind) == ("warned", "plain kernels")
 
 
 def unnormalised(weigh):

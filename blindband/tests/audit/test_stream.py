@@ -306,6 +306,14 @@ def test_noise_under_one_schedule_does_not_replace_the_difference_that_was_found
         bb.assert_stream(step, noise(), "ssm")
 
 
+def test_an_error_under_one_schedule_does_not_replace_a_difference_under_another():
+    def step(x, state):
+        return 1 / 0 if len(x) == 7 else scan(restarts=True)(x, state)
+
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(step, noise())
+
+
 def frames(keeps=True):
     """A sum over 6 tokens at every second one, so a call returns any number of rows, or None."""
 

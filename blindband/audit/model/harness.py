@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, finfo, host, is_from, like, no_grad
-from ..core.intervals import Floats, Ints
-from .precision import FLOAT32, precision_with
-from .schedules import Call, CallFailed, Outputs, one_line
+from ...core.arrays import Array, finfo, host, is_from, like
+from ...core.intervals import Floats, Ints
+from ..precision import FLOAT32, precision_with
+from ..schedules import Call, CallFailed, Outputs, one_line
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
@@ -47,7 +47,6 @@ class Harness:
         self.fed: Sequence[Floats] | None = None
         self.kept: dict[Any, Floats] = {}
         self.axes: dict[Any, int] = {}  # where each part has its positions
-        undo.enter_context(no_grad(table))
 
         calls, eps = self._trace()
         self.precision = precision_with(eps)
@@ -69,7 +68,10 @@ class Harness:
         with ExitStack() as undo:
             for module in self.model.modules():
                 undo.enter_context(module.register_forward_hook(note))
-            self._call(np.resize(self.words, self.n), use_cache=False)
+            try:
+                self._call(np.resize(self.words, self.n), use_cache=False)
+            except CallFailed as error:
+                raise ValueError(f"on {self.n} tokens and no cache, {error}") from error.__cause__
         return calls, max(epsilons)
 
     def _layers(self, calls: list[Any]) -> Any:
@@ -138,7 +140,7 @@ class Harness:
         self.fed = inputs.states
         self.kept = {}
         out = self._call(inputs.tokens, **options)
-        final = out[0]
+        final = next((out[x] for x in ("logits", "last_hidden_state") if x in out), out[0])
         self.kept[FINAL] = self._by_position(
             FINAL, final[..., :: 1 + final.shape[-1] // KEPT_FEATURES]
         )

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.exact import support
-from ..core.intervals import Floats, Ints, holds
-from ..core.layers import Layer
-from ..read.text import stack_text
-from .gaps import SHRINK, compare
-from .harness import EMBEDDING, FINAL, Harness, Inputs
-from .pairs import Expected, Found, expected_pairs
-from .precision import check_repeats, shares_off, sizes_of
-from .schedules import (
+from ...core.exact import support
+from ...core.intervals import Floats, Ints, holds
+from ...core.layers import Layer
+from ...read.text import stack_text
+from ..gaps import SHRINK, compare
+from ..pairs import Expected, Found, expected_pairs
+from ..precision import allowed_differences, check_repeats, shares_off
+from ..schedules import (
     Call,
     Difference,
     Schedule,
@@ -27,7 +26,8 @@ from .schedules import (
     run_schedule,
     simplest,
 )
-from .words import behaviour_lines, fault_lines
+from ..words import behaviour_lines, fault_lines
+from .harness import EMBEDDING, FINAL, Harness, Inputs
 
 Block = tuple[Layer, ...]  # what one of the model's layers should read. LongCat's attend twice.
 LAYER_ATTEMPTS = 6  # before a pair is called missing; the last input is below any norm's epsilon
@@ -40,8 +40,11 @@ FAR_ENOUGH = 7 / 8  # of n. Farther distances have few pairs, which a gate can s
 class LayerAudit:
     """Every layer is fed the same random states, so one pass tries all, and none hides another."""
 
-    def __init__(self, harness: Harness, blocks: list[Block], masks: list[Block] | None) -> None:
+    def __init__(
+        self, harness: Harness, blocks: list[Block], masks: list[Block] | None, atol: float | None
+    ) -> None:
         self.harness = harness
+        self.atol = atol
         self.blocks = blocks
         self.masks = masks  # the config's word on layers that reuse keys
         self.n = harness.n
@@ -57,8 +60,12 @@ class LayerAudit:
         for part, again in self.run(self.inputs, self.one_pass).items():
             if not np.isfinite(again).all():
                 raise ValueError(f"{self.name(part)} has NaN or infinity")
-            allowed = harness.precision.stray * np.abs(again).max()
+            allowed = self._stray(again)
             check_repeats(self.name(part), self.base[part], again, allowed, "It is in eval mode")
+
+    def _stray(self, outputs: Floats) -> float:
+        """How far rounding can move outputs that do not read what was changed."""
+        return max(self.harness.precision.stray * float(np.abs(outputs).max()), self.atol or 0.0)
 
     def name(self, part: Any) -> str:
         if part in (EMBEDDING, FINAL):
@@ -100,7 +107,7 @@ class LayerAudit:
     def _without_jitter(self, moves: Floats, cols: Ints, base: Floats) -> Floats:
         """Routed experts round differently when any token changes expert, even a later one."""
         in_future = moves[np.arange(len(moves))[:, None] < cols].max(initial=0.0)
-        jitter = min(JITTER_SPREAD * in_future, self.harness.precision.stray * np.abs(base).max())
+        jitter = min(JITTER_SPREAD * in_future, self._stray(base))
         return np.where(moves > jitter, moves, 0.0)
 
     def rounding(self, part: Any) -> Floats:
@@ -133,47 +140,47 @@ class LayerAudit:
         return findings
 
     def reach_faults(self) -> list[str]:
-        meant: dict[Any, Block] = dict(enumerate(self.blocks))
+        """Each layer on its own input, then on any keys that it reuses, then the whole model."""
+        own = dict(enumerate(self.blocks))
         stack = tuple(chain(*self.blocks))
-        found = self.findings(set(meant), {**meant, FINAL: stack})
+        found = self.findings(own, {**own, FINAL: stack})
         final = found.pop(FINAL)
 
-        # A layer that reuses another's keys moves with that one's input too, so try it apart.
-        changed, wrong = list(meant), _wrong(found)
-        suspects = wrong
-        while 0 < len(wrong) < len(changed):
-            changed = wrong
-            found |= self.findings(changed, {k: meant[k] for k in changed})
-            wrong = _wrong(found)
-        if not wrong:
-            meant |= self._masks_on_reused_keys(suspects)
-            reusers = {k: block for k, block in meant.items() if block != self.blocks[k]}
-            found |= self.findings(set(meant), reusers)
-            wrong = _wrong(found)
+        suspects = _wrong(found)
+        found = self._tried_apart(found)
+        if lines := _layer_lines(found, own):
+            return lines
 
-        if wrong:
-            first, *others = wrong
-            title = f"layer {first} does not have the reach of {stack_text(meant[first])}"
-            if meant[first] != self.blocks[first]:
-                title += ", over the keys that it reuses"
-            if others:
-                title += f" (wrong too: layer {', '.join(map(str, others))})"
-            return [title, *fault_lines(found[first]), *behaviour_lines(found[first], meant[first])]
+        reusers = self._masks_on_reused_keys(suspects)
+        found |= self.findings(own, reusers)
+        if lines := _layer_lines(found, reusers, ", over the keys that it reuses"):
+            return lines
+
         if final.wrong:
             title = f"each layer is right, but {FINAL} reads more than {stack_text(stack)}"
             return [title, *fault_lines(final)]
-        for k, own in found.items():
-            self._note_faded(k, own)
+        for k, finding in found.items():
+            self._note_faded(k, finding)
         return []
 
+    def _tried_apart(self, found: dict[int, Found]) -> dict[int, Found]:
+        """A layer that reuses another's keys moves with that one's input too, and so looks wrong.
+
+        Try those that look wrong again, with the inputs of all the others held still.
+        """
+        changed = list(found)
+        while 0 < len(wrong := _wrong(found)) < len(changed):
+            changed = wrong
+            found = found | self.findings(changed, {k: self.blocks[k] for k in changed})
+        return found
+
     def _masks_on_reused_keys(self, suspects: list[int]) -> dict[int, Block]:
-        """What the config says of each layer. A suspect that it does not explain gets a note."""
-        masks = self.masks or self.blocks
-        for k in suspects:
-            if masks[k] == self.blocks[k]:
-                note = "a layer reuses an earlier one's keys, under a mask that was not checked"
-                self.notes[note].add(k)
-        return dict(enumerate(masks))
+        """The layers that the config says reuse keys. Any other that seemed to gets a note."""
+        masks = {k: mask for k, mask in enumerate(self.masks or ()) if mask != self.blocks[k]}
+        for k in set(suspects) - set(masks):
+            note = "a layer reuses an earlier one's keys, under a mask that was not checked"
+            self.notes[note].add(k)
+        return masks
 
     def _note_faded(self, k: int, found: Found) -> None:
         if not found.faded.any():
@@ -193,7 +200,9 @@ class LayerAudit:
         return max(shares_off(x, self.base[part][: len(x)]).max() for part, x in decoded)
 
     def difference(self, schedules: Iterable[Schedule], share: float) -> Difference | None:
-        tolerances = {part: share * sizes_of(values) for part, values in self.base.items()}
+        tolerances = {
+            part: allowed_differences(x, share, self.atol) for part, x in self.base.items()
+        }
         advance = partial(self.harness.advance, self.inputs)
         return simplest(
             first_difference(schedule, call_by_call(advance, schedule), self.base, tolerances)
@@ -216,6 +225,17 @@ class LayerAudit:
 
 def _wrong(found: dict[int, Found]) -> list[int]:
     return [k for k, own in found.items() if own.wrong]
+
+
+def _layer_lines(found: dict[int, Found], meant: dict[int, Block], where: str = "") -> list[str]:
+    """The first layer that is wrong, in full."""
+    if not (wrong := _wrong(found)):
+        return []
+    first, *others = wrong
+    title = f"layer {first} does not have the reach of {stack_text(meant[first])}{where}"
+    if others:
+        title += f" (wrong too: layer {', '.join(map(str, others))})"
+    return [title, *fault_lines(found[first]), *behaviour_lines(found[first], meant[first])]
 
 
 def _of_a_state(expected: Expected, sizes: Floats) -> Found:

@@ -1,0 +1,1 @@
+"""A transformers model held against its stack, and against `generate`. Start at audit.py."""

@@ -1,0 +1,190 @@
+"""Hold a transformers model against its stack: each layer alone, its cache, then `generate`."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ...core.arrays import is_from, no_grad
+from ...core.layers import Layer
+from ...core.stacks import context_and_position
+from ...read.config import read_config
+from ...read.source import IN_PYTHON
+from ...read.stack import StackLike, layers_of
+from ..inputs import check_atol
+from ..precision import FLOAT32, allowed_differences
+from ..schedules import (
+    Call,
+    CallFailed,
+    Difference,
+    first_difference,
+    in_pieces,
+    prefill_then,
+)
+from ..words import failure
+from .generate import generated_and_one_pass
+from .harness import FINAL, Harness, NoCache
+from .layerwise import Block, LayerAudit
+from .limits import length_to_try, rope_lines
+
+SHORT_PREFILL, LAST_TOKENS = 2, 3
+CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
+CHUNKS_MAY_ERR = 32  # times as much as single tokens did
+ADVICE = replace(
+    IN_PYTHON, no_rule="pass stack= instead", two_sided="assert_model takes only causal models"
+)
+
+
+def assert_model(
+    model: Any,
+    n: int | None = None,
+    stack: StackLike | None = None,
+    *,
+    chunked: bool = True,
+    atol: float | None = None,
+) -> None:
+    """Raise an AssertionError that names the layer, unless each reads what the stack says, its
+    cache changes nothing, and `generate` gives the logits of one pass. The stack is the config's,
+    unless one is given.
+
+    With chunked=False, only single tokens are fed on top of a cache.
+    """
+    __tracebackhide__ = True
+    _check_model(model)
+    if atol is not None:
+        check_atol(atol)
+    reading = read_config(model.config, ADVICE) if stack is None else None
+    layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
+    n = length_to_try(model, layers, n)
+    context_and_position(layers, n, -1)
+
+    with _evaluating(model):
+        with ExitStack() as hooks:
+            harness = Harness(model, n, hooks)
+            depth = len(harness.layers)
+            if len(layers) % depth or (len(layers) > depth and not reading):
+                raise ValueError(f"the model has {depth} layers, the stack {len(layers)}")
+            masks = _blocks(reading.masks, depth) if reading else None
+            audit = LayerAudit(harness, _blocks(layers, depth), masks, atol)
+            lines = audit.reach_faults() or _cache_faults(audit, layers, chunked)
+        lines = lines or _generate_faults(audit)
+    if lines:
+        raise failure(lines)
+
+    for note, where in audit.notes.items():
+        warnings.warn(f"{note}, in layers {sorted(where)}" if where else note, stacklevel=2)
+    if (precision := harness.precision).eps > FLOAT32.eps and atol is None:
+        warnings.warn(
+            f"the model computes in {precision.name}, so a cache that is under"
+            f" {100 * precision.recut:g}% off could pass: try it in float32 too",
+            stacklevel=2,
+        )
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Turn dropout off, and back. `eval` and `train` do more than that, so they are not called."""
+    with ExitStack() as undo:
+        undo.enter_context(no_grad(next(model.parameters())))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            # RWKV's first pass without dropout divides some of its weights by powers of 2.
+            will_rescale = getattr(module, "layers_are_rescaled", None) is False
+            if will_rescale and not getattr(model, "is_quantized", False):
+                undo.callback(_scale_back, module)
+        yield
+
+
+def _scale_back(rwkv: Any) -> None:
+    rwkv.training = True
+    rwkv._rescale_layers()
+
+
+def _check_model(model: Any) -> None:
+    if is_from("transformers", model):
+        if model.config.is_encoder_decoder:
+            raise ValueError(
+                f"{type(model).__name__} has an encoder, whose attention is two-sided. assert_model"
+                " takes only causal models: load the decoder with AutoModelForCausalLM"
+            )
+        return
+    for name, module in getattr(model, "named_modules", list)():
+        if is_from("transformers", module):
+            raise ValueError(
+                f"{type(model).__name__} is a wrapper, and only the transformers model inside can"
+                f" be checked layer by layer: pass model.get_submodule({name!r})"
+            )
+    raise ValueError("assert_model takes a transformers model; assert_stream takes any function")
+
+
+def _blocks(stack: Sequence[Layer], depth: int) -> list[Block]:
+    each = len(stack) // depth
+    return [tuple(stack[start : start + each]) for start in range(0, len(stack), each)]
+
+
+def _cache_faults(audit: LayerAudit, stack: Sequence[Layer], chunked: bool) -> list[str]:
+    """Cut where the cache is nearly empty, about to fill up, and past full."""
+    n = audit.n
+    filling = max(layer.extent or 0 for layer in stack) or n // 3
+    cuts = sorted({SHORT_PREFILL, max(filling - 1, SHORT_PREFILL), n - LAST_TOKENS})
+    precision = audit.harness.precision
+    try:
+        if found := audit.difference(prefill_then(n, cuts, 1, longest=n), precision.recut):
+            return _cache_lines(audit, found, "cached decoding")
+    except NoCache:
+        audit.notes["the model returns no cache, so decoding was not checked"] = set()
+        return []
+    if not chunked:
+        return []
+
+    skip = "Single tokens are right; to check only those, pass chunked=False"
+    # A lost state may be a small part of the output, so allow little more than decoding needed.
+    share = min(precision.recut, CHUNKS_MAY_ERR * max(audit.decoding_error(), precision.eps))
+    try:
+        schedules = [*prefill_then(n, cuts, n, longest=n), in_pieces(n, CHUNK_TOKENS)]
+        found = audit.difference(schedules, share)
+    except CallFailed as error:
+        raise ValueError(f"{error}. {skip}") from error.__cause__
+    if not found:
+        return []
+    return [*_cache_lines(audit, found, "a call of several tokens on top of a cache"), skip]
+
+
+def _cache_lines(audit: LayerAudit, found: Difference, what: str) -> list[str]:
+    title = f"{audit.name(found.part)}: {what} differs from one prefill, whose reach is right"
+    rope = rope_lines(audit.harness.model.config, audit.n)
+    return [title, str(found), *audit.cause(found), *rope, *found.atol_advice]
+
+
+def _generate_faults(audit: LayerAudit) -> list[str]:
+    """With a short prompt and a long one; with the default cache, and a static one if it runs."""
+    harness, n = audit.harness, audit.n
+    if not harness.model.can_generate():  # it has no head
+        return []
+    tokens = np.random.default_rng(0).choice(harness.words, n)
+    for cache, prompt in product((None, "static"), (SHORT_PREFILL, n - LAST_TOKENS)):
+        try:
+            steps, once = generated_and_one_pass(
+                harness.model, tokens, prompt, harness.device, cache
+            )
+        except CallFailed as error:
+            if cache is None:
+                audit.notes[f"{error}, so it was not checked"] = set()
+            continue
+        allowed = {FINAL: allowed_differences(once, harness.precision.recut, audit.atol)}
+        if found := first_difference((Call(n),), [{FINAL: steps}], {FINAL: once}, allowed):
+            found = replace(found, position=prompt - 1 + found.position)
+            return [
+                f"generate, with the {cache or 'default'} cache, gives other logits than one pass"
+                " over its result",
+                f"after a prompt of {prompt} tokens, {found.off}",
+                "each layer and the default cache are right when fed by hand, so check the masks"
+                " and positions under generate",
+                *found.atol_advice,
+            ]
+    return []

@@ -1,0 +1,69 @@
+"""The faults that docs/audit.md lists in other libraries: without the audit, and then by it."""
+
+import pytest
+import torch
+from local_attention import LocalAttention
+from titans_pytorch import NeuralMemory
+from x_transformers import Decoder
+
+import blindband as bb
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:blindband", f"error:::{__name__}")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def off(outputs, right):
+    return float((outputs - right).abs().max() / right.abs().max())
+
+
+def test_local_attention_leaves_its_padding_unmasked():
+    attend = LocalAttention(window_size=8, autopad=True, use_rotary_pos_emb=False)
+    near = bb.Mask(lambda b, h, q, kv: abs(q // 8 - kv // 8) <= 1)
+    q, k, v = torch.randn(3, 1, 2, 32, 16)
+    bb.assert_kernel(attend, q, k, v, near)
+
+    q, k, v = (x[:, :, :27] for x in (q, k, v))
+    mask = near.rule(0, 0, torch.arange(27)[:, None], torch.arange(27))
+    right = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    assert off(attend(q, k, v), right) > 0.05
+    with pytest.warns(
+        UserWarning, match=r"(?s)queries \[16, 26\] differ.*weights sum to 0\.\d+ to"
+    ):
+        bb.assert_kernel(attend, q, k, v, near)
+
+
+def test_x_transformers_loses_its_token_shift_under_a_cache():
+    def step_of(decoder):
+        def step(x, state):
+            seen, cache = (x, None) if state is None else (torch.cat([state[0], x]), state[1])
+            out, cache = decoder(seen[None], cache=cache, return_hiddens=True)
+            return out[0], (seen, cache)
+
+        return step, lambda x: decoder(x[None])[0]
+
+    x = torch.randn(12, 16)
+    step, whole = step_of(Decoder(dim=16, depth=2, heads=2).eval())
+    bb.assert_stream(step, x, longest=1, reference=whole)
+
+    step, whole = step_of(Decoder(dim=16, depth=2, heads=2, shift_tokens=1).eval())
+    assert off(step(x[5:6], step(x[:5], None)[1])[0], whole(x)[5:6]) > 0.05
+    with pytest.raises(AssertionError, match="(?s)than the reference.*output 1 is off"):
+        bb.assert_stream(step, x, longest=1, reference=whole)
+
+
+def test_titans_memory_depends_on_how_a_chunk_is_cut():
+    memory, x = NeuralMemory(dim=16, chunk_size=4).eval(), torch.randn(8, 16)
+
+    def step(x, state):
+        out, state = memory(x[None], state=state)
+        return out[0], state
+
+    assert off(step(x[2:4], step(x[:2], None)[1])[0], step(x[:4], None)[0][2:]) > 0.05
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(step, x)
