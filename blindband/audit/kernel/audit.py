@@ -21,7 +21,7 @@ from ...core.intervals import Ints
 from ...core.layers import Attention
 from ...read.stack import StackLike, layers_of
 from ...read.text import stack_text
-from ..precision import BFLOAT16, FLOAT32, ROUNDINGS
+from ..precision import FLOAT32, ROUNDINGS, Precision
 from ..words import failure, paragraph
 from .allowed import Allowed
 from .answer import Plain, Reference, fitting_scale, output_lines, worst_weight
@@ -33,7 +33,6 @@ from .sources import LOUD, Sources
 from .zeros import Zeros
 
 FEWEST_QUERIES = 256  # that are compared with plain attention, where inputs= asks for a sample
-COARSE = 4 * BFLOAT16.eps  # a bfloat16 kernel that rounds at every step stays below this
 
 
 def assert_kernel(
@@ -136,20 +135,27 @@ class KernelAudit:
                 self.bias.add(head, weights[head], pairs, distance)
 
     def check_against(self, other: Kernel) -> None:
+        """A difference fails, unless the kernel's own rounding is coarse enough to explain it."""
         __tracebackhide__ = True
-        theirs = measured_precision(other, self.noise)
+        ours, theirs = self.precision, measured_precision(other, self.noise)
         # Two right functions may round a RoPE angle or a bias apart, and those grow with n.
-        eps = max(self.precision.eps, theirs.eps, self.box.n * FLOAT32.eps / ROUNDINGS)
+        eps = max(ours.eps, theirs.eps, self.box.n * FLOAT32.eps / ROUNDINGS)
+        measured = replace(ours, eps=eps, floor=max(ours.floor, theirs.floor))
         # Where a norm undoes the size of k, scores stay large, and so does their rounding.
-        eps *= max(1.0, score_spread(other, self.noise, self.allowed.recent_keys()) / 2)
-        self.precision = replace(theirs, eps=eps, floor=max(self.precision.floor, theirs.floor))
-        if lines := self._differences(partial(Reference, other)):
-            raise failure(["on random q, k and v, the kernel differs from the reference", *lines])
+        times = max(1.0, score_spread(other, self.noise, self.allowed.recent_keys()))
+
+        reference = partial(Reference, other)
+        if not (lines := self._differences(reference, measured.in_16_bits().coarser(times))):
+            return
+        title = "on random q, k and v, the kernel differs from the reference"
+        if faults := self._differences(reference, measured.coarser(times)):
+            raise failure([title, *faults])
+        self.notes.append(paragraph([title, *lines, "that may be rounding, to under 16 bits"]))
 
     def compare_with_plain_attention(self) -> None:
         """It takes the same share of the queries as was tried of the keys."""
         __tracebackhide__ = True
-        box = self.box
+        box, precision = self.box, self.precision.in_16_bits()
         if self.noise.k.shape[3] != box.key_width:
             self.notes.append("q and k differ in width, so to check the values, pass reference=")
             return
@@ -157,20 +163,22 @@ class KernelAudit:
         queries = np.unique(np.linspace(0, box.queries - 1, count).round().astype(np.int64))
         usual = box.key_width**-0.5
         plain = partial(Plain, self.allowed, queries=queries, scale=usual)
-        if not (lines := self._differences(plain)):
+        if not (lines := self._differences(plain, precision)):
             return
-        if (scale := fitting_scale(plain(self.noise), self.precision)) is not None:
+        if (scale := fitting_scale(plain(self.noise), precision)) is not None:
             lines.append(f"a scale of {scale:.3g} fits, where 1/sqrt(D) is {usual:.3g}")
         title = "on random q, k and v, the kernel differs from softmax(q k^T / sqrt(D)) v"
         advice = "if that is meant, as with a bias, a sink logit, a cap or RoPE, pass reference="
         self.notes.append(paragraph([title, *lines, advice]))
 
-    def _differences(self, answer_for: Callable[[Noise], Plain | Reference]) -> list[str]:
+    def _differences(
+        self, answer_for: Callable[[Noise], Plain | Reference], precision: Precision
+    ) -> list[str]:
         __tracebackhide__ = True
         box, noise = self.box, self.noise
         answer = answer_for(noise)
-        lines = output_lines(noise, answer, self.precision)
-        if worst := worst_weight(box, noise, answer, np.flatnonzero(self.is_read), self.precision):
+        lines = output_lines(noise, answer, precision)
+        if worst := worst_weight(box, noise, answer, np.flatnonzero(self.is_read), precision):
             self._fail_on(self.sources.unread_key(worst.row, worst.key, self.bias))
             b, h, query = worst.row
             lines.append(
@@ -185,8 +193,7 @@ class KernelAudit:
         # Some faults, such as a clip or an overflow, need large scores.
         q = LOUD * noise.q
         loud = replace(noise, q=q, output=box(q, noise.k, noise.v))
-        coarser = replace(self.precision, eps=LOUD * self.precision.eps)
-        lines = output_lines(loud, answer_for(loud), coarser)
+        lines = output_lines(loud, answer_for(loud), precision.coarser(LOUD))
         return [f"with scores {LOUD} times as large, {line}" for line in lines]
 
     def caveats(self) -> list[str]:
@@ -196,10 +203,5 @@ class KernelAudit:
             caveats.append(
                 f"batch row {', '.join(map(str, idle))} was not checked: all its queries are"
                 " padding or allowed no key. If they follow each row's own keys, pass lengths="
-            )
-        if self.precision.eps > COARSE:
-            caveats.append(
-                f"the outputs are rounded by about {self.precision.eps:.0%}, so the mask was"
-                " checked, but a fault in the values could pass"
             )
         return [caveat for caveat in caveats if caveat]

@@ -254,8 +254,10 @@ def centred(q, k, v):
 @pytest.mark.parametrize(
     "f", [centred, lambda q, k, v: e4m3(RIGHT(q, k, np.eye(16)[None, None].repeat(4, 1))) @ v]
 )
-def test_right_kernels_that_round_in_unusual_ways_do_not_fail(f):
-    assert campaign.outcome(bb.assert_kernel, f, *arrays(), W4) != "failed"
+@pytest.mark.parametrize("reference", [None, kernel(window(4))])
+def test_right_kernels_that_round_in_unusual_ways_do_not_fail(f, reference):
+    found = campaign.outcome(bb.assert_kernel, f, *arrays(), W4, reference=reference)
+    assert found == "warned" or (found == "passed" and f is centred)
 
 
 def test_placeholder_zeros_hide_no_fault():
