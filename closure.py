@@ -16,7 +16,6 @@ from reachable import (
     N,
     Pass,
     W,
-    agrees,
     attention,
     formula,
     influence,
@@ -24,8 +23,10 @@ from reachable import (
     rms_norm,
     run_package,
     streaming_stack,
+    verdict,
 )
 
+# Edit anything, and run with no flag. A flag hands over to the package, which sees no edit here.
 DEPTH = 8  # the streaming layers below
 A, B = 0.9, 1.0  # the SSM's decay and input gain
 FLOOR = 1e-290  # float64 ends near 1e-308, and the layers below can shrink a path by the rest
@@ -57,23 +58,21 @@ def ssm(a: float, b: float = 1.0) -> Layer:
     return layer
 
 
-def reach_with(name: str, top: list[Layer], band: Array) -> Array:
-    """Whether each input has influence with this on top. Prints how much the band has."""
-    values = influence(streaming_stack(DEPTH) + top, N)
-    print(f"{name:26}{values[band].min():10.2e}{values[band].max():10.2e}")
-    return values != 0.0
+def show_band(band: Array, by_top: dict[str, Array]) -> None:
+    print(f"{DEPTH} attention layers read the first {SINKS} tokens and the latest {W}. The last of")
+    print(f"{N} outputs cannot see a band of inputs, {intervals(band)}. Their influence, the norm")
+    print("of the output's Jacobian by each, with random weights and one more layer on top:\n")
+    print(f"{'top layer':26}{'least':>10}{'largest':>10}")
+    for name, values in by_top.items():
+        print(f"{name:26}{values[band].min():10.2e}{values[band].max():10.2e}")
 
 
-def show_decay(band: Array, kernel: Array) -> bool:
-    """Print the bare scan beside its closed form, across the band. Returns whether they agree."""
-    scanned = scan(np.eye(N), A, B)[-1]  # a 1 at position j, for every j at once
-    shown = np.quantile(np.flatnonzero(band), [1, 0.5, 0]).astype(int)
+def show_decay(band: Array, scanned: Array, kernel: Array) -> None:
+    shown = np.quantile(np.flatnonzero(band), [1, 0.5, 0]).astype(int)  # near, middle and far
     print("\nThe bare SSM, h[i] = a*h[i-1] + b*x[i], reaches every j, but ever more faintly:")
     print(f"{'distance i - j':26}", *(f"{N - 1 - j:9}" for j in shown))
     print(f"{'h[i] for a 1 at j':26}", *(f"{scanned[j]:9.2e}" for j in shown))
     print(f"{f'b*a^(i-j), with b = {B:g}':26}", *(f"{kernel[j]:9.2e}" for j in shown))
-    close = np.isclose(scanned, kernel, rtol=1e-9, atol=FLOOR)
-    return agrees("the bare SSM", np.ones(N, dtype=bool), close)
 
 
 def main(argv: Sequence[str] = sys.argv[1:]) -> int:
@@ -84,27 +83,31 @@ def main(argv: Sequence[str] = sys.argv[1:]) -> int:
     if not band.any():
         print(f"All {N} inputs reach the last output: no band to close.")
         return 0
-    print(f"{DEPTH} attention layers read the first {SINKS} tokens and the latest {W}. The last of")
-    print(f"{N} outputs cannot see a band of inputs, {intervals(band)}. Their influence, the norm")
-    print("of the output's Jacobian by each, with random weights and one more layer on top:\n")
-    print(f"{'top layer':26}{'least':>10}{'largest':>10}")
-    plain = reach_with("none", [], band)
-    with_global = reach_with("global attention", [attention(np.tri(N, dtype=bool))], band)
-    with_ssm = reach_with(f"linear SSM, a = {A}", [ssm(A, B)], band)
 
-    kernel = B * A ** (N - 1 - np.arange(N))  # the bare SSM's weight on each input
-    underflow = ~with_ssm & (np.abs(kernel) < FLOOR) & (A * B != 0)
+    below = streaming_stack(DEPTH)
+    plain = influence(below, N)
+    with_global = influence([*below, attention(np.tri(N, dtype=bool))], N)
+    with_ssm = influence([*below, ssm(A, B)], N)
+
+    kernel = B * A ** (N - 1 - np.arange(N))  # the bare SSM's weight on each input, in closed form
+    scanned = scan(np.eye(N), A, B)[-1]  # and by the scan: a 1 at position j, for every j at once
+    underflow = (with_ssm == 0.0) & (np.abs(kernel) < FLOOR) & (A * B != 0)
+
+    by_top = {"none": plain, "global attention": with_global, f"linear SSM, a = {A}": with_ssm}
+    show_band(band, by_top)
     if underflow.any():
         print(f"The SSM's zero on {intervals(underflow)} is underflow: too faint for float64.")
+    show_decay(band, scanned, kernel)
 
     everything = np.ones(N, dtype=bool)
-    checks = [
-        agrees("no top layer", ~band, plain),
-        agrees("global attention on top", everything, with_global),
-        agrees("the SSM on top", everything, with_ssm | underflow),
-        show_decay(band, kernel),
-    ]
-    return 0 if all(checks) else 1
+    return verdict(
+        {
+            "no top layer": (~band, plain != 0.0),
+            "global attention on top": (everything, with_global != 0.0),
+            "the SSM on top": (everything, (with_ssm != 0.0) | underflow),
+            "the bare SSM": (everything, np.isclose(scanned, kernel, rtol=1e-9, atol=FLOOR)),
+        }
+    )
 
 
 if __name__ == "__main__":

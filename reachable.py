@@ -13,6 +13,7 @@ from importlib import import_module
 
 import numpy as np
 
+# Edit anything, and run with no flag. A flag hands over to the package, which sees no edit here.
 N, W, SINKS = 256, 8, 4  # the context, the window (the token itself included) and the sinks
 D = 16  # the model's width
 DEPTHS = (2, 4, 8, 12)
@@ -20,7 +21,9 @@ INTRO = f"""\
 Which of {N} inputs reach the last output? Each attention layer reads the first {SINKS}
 tokens (the sinks) and the latest {W}. An input's influence is the norm of the output's
 Jacobian by that input, with random weights. The band is what the formula leaves out.
+The sinks' share is their part of all the influence: large, as every token reads them.
 """
+ROW = "{:<7} {:19} {:19} {:18} {}"
 
 Array = np.ndarray
 Pass = tuple[Array, Callable[[Array], Array]]  # an output, and its gradient -> the input's
@@ -31,6 +34,12 @@ def streaming_mask(n: int, w: int, sinks: int) -> Array:
     """mask[i, j]: query i may read key j."""
     i, j = np.indices((n, n), sparse=True)
     return (j <= i) & ((i - j < w) | (j < sinks))
+
+
+def formula(n: int, w: int, sinks: int, depth: int) -> Array:
+    """Whether each input lies in [0, S-1] or [i - (w-1)L, i], for the last output i."""
+    i, j = n - 1, np.arange(n)
+    return (j < sinks) | (j >= i - (w - 1) * depth)
 
 
 def rms_norm(x: Array) -> Pass:
@@ -99,12 +108,6 @@ def influence(stack: Sequence[Layer], n: int, seed: int = 0) -> Array:
     return np.hypot.reduce(g, axis=(0, 2))  # squaring would turn 1e-175 into a false 0
 
 
-def formula(n: int, w: int, sinks: int, depth: int) -> Array:
-    """Whether each input lies in [0, S-1] or [i - (w-1)L, i], for the last output i."""
-    i, j = n - 1, np.arange(n)
-    return (j < sinks) | (j >= i - (w - 1) * depth)
-
-
 def streaming_stack(depth: int) -> list[Layer]:
     return [attention(streaming_mask(N, W, SINKS))] * depth
 
@@ -119,11 +122,14 @@ def picture(flags: Array) -> str:
     return "".join("#" if cell.all() else "/" if cell.any() else "." for cell in cells)
 
 
-def agrees(case: str, predicted: Array, measured: Array) -> bool:
-    wrong = predicted != measured
-    if wrong.any():
-        print(f"{case}: the formula does not hold on inputs {intervals(wrong)}", file=sys.stderr)
-    return not wrong.any()
+def verdict(cases: dict[str, tuple[Array, Array]]) -> int:
+    """The exit status: 1 if, in any case, what was predicted is not what was measured."""
+    status = 0
+    for case, (predicted, measured) in cases.items():
+        if (wrong := predicted != measured).any():
+            print(f"{case}: the formula does not hold on {intervals(wrong)}", file=sys.stderr)
+            status = 1
+    return status
 
 
 def run_package(command: str, flags: Sequence[str]) -> int:
@@ -140,25 +146,25 @@ def main(argv: Sequence[str] = sys.argv[1:]) -> int:
     if argv:
         return run_package("reachable", argv)
 
-    print(INTRO)
-    row = "{:<7} {:19} {:19} {:18} {}".format
-    print(f"{'':8}{'inputs that reach it':40}largest influence  the sinks' share")
-    print(row("layers", "by the formula", "measured", "in the band", "of all influence"))
-    predicted, measured = {}, {}
+    rows, pictures, cases = [], [], {}
     for depth in DEPTHS:
+        predicted = formula(N, W, SINKS, depth)
         values = influence(streaming_stack(depth), N)
-        predicted[depth] = formula(N, W, SINKS, depth)
-        measured[depth] = values != 0.0
-        largest = values[~predicted[depth]].max(initial=0.0)
+        measured = values != 0.0
+        in_band = values[~predicted].max(initial=0.0)
         share = values[:SINKS].sum() / values.sum()
-        both = intervals(predicted[depth]), intervals(measured[depth])
-        print(row(depth, *both, f"{largest:.2e}", f"{share:.0%}"))
+        both = intervals(predicted), intervals(measured)
+        rows.append(ROW.format(depth, *both, f"{in_band:.2e}", f"{share:.0%}"))
+        pictures.append(f"{depth:<8}{picture(measured)}")
+        cases[f"{depth} layers"] = predicted, measured
 
+    print(INTRO)
+    print(f"{'':8}{'inputs that reach it':40}largest influence  the sinks' share")
+    print(ROW.format("layers", "by the formula", "measured", "in the band", "of all influence"))
+    print(*rows, sep="\n")
     print(f"\nInputs 0 to {N - 1}, a few to a mark: # all have influence, / some, . exactly none.")
-    for depth in DEPTHS:
-        print(f"{depth:<8}{picture(measured[depth])}")
-    checks = [agrees(f"{depth} layers", predicted[depth], measured[depth]) for depth in DEPTHS]
-    return 0 if all(checks) else 1
+    print(*pictures, sep="\n")
+    return verdict(cases)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""The claims and the gradients, as tests. Run as a script, it runs the package's tests too."""
+"""The claims and the gradients, as tests."""
 
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,14 +102,37 @@ def test_the_scan_weighs_an_input_by_a_to_the_distance():
     assert scan(np.eye(4), 0.5, 8.0)[-1].tolist() == [1.0, 2.0, 4.0, 8.0]
 
 
-@pytest.mark.parametrize("script", [reachable, closure])
-def test_a_script_fails_if_the_sinks_can_read_ahead(script, monkeypatch, capsys):
+def printed(script, capsys):
     assert script.main([]) == 0
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_reachable_prints_what_it_measured(capsys):
+    lines, values = printed(reachable, capsys), influence(streaming(256, 4), 256)
+    share = values[:4].sum() / values.sum()
+    assert f"4 [0, 3] [227, 255] [0, 3] [227, 255] 0.00e+00 {share:.0%}" in lines
+    assert f"4 #{'.' * 55}/{'#' * 7}" in lines  # four inputs to a mark
+
+
+def test_closure_prints_what_it_measured(capsys):
+    lines = printed(closure, capsys)
+    tops = {"global attention": streaming(256, 1, w=256), "linear SSM, a = 0.9": [ssm(0.9)]}
+    for name, top in {"none": [], **tops}.items():
+        band = influence(streaming(256, 8) + top, 256)[4:199]
+        assert f"{name} {band.min():.2e} {band.max():.2e}" in lines
+    assert "[4, 198]" in lines[1] and lines[-3] == "distance i - j 57 154 251"
+    assert all(x.endswith(f"{0.9**57:.2e} {0.9**154:.2e} {0.9**251:.2e}") for x in lines[-2:])
+
+
+@pytest.mark.parametrize("script", [reachable, closure])
+def test_a_script_shows_the_leak_and_fails_if_the_sinks_can_read_ahead(script, monkeypatch, capsys):
     leaky = streaming_mask(256, 8, 4) | (np.arange(256) < 4)[:, None]
     monkeypatch.setattr(reachable, "streaming_mask", lambda *_: leaky)
-    assert script.main([]) == 1 and "[4, 198]" in capsys.readouterr().err
+    status, (out, err) = script.main([]), capsys.readouterr()
+    assert status == 1 and "[4, 198]" in err
+    assert f"{influence([attention(leaky)] * 8, 256)[4:199].max():.2e}" in out
+    assert script is closure or "[0, 3] [199, 255]   [0, 255]" in out
 
 
 if __name__ == "__main__":
-    beside = map(str, Path(__file__).parent.glob("blindband/tests"))
-    sys.exit(pytest.main([__file__, *beside, "-q", *sys.argv[1:]]))
+    sys.exit(pytest.main([__file__, "-q", *sys.argv[1:]]))

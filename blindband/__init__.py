@@ -1,5 +1,6 @@
 """Which inputs can reach output i? The names in __all__ are the whole public interface."""
 
+from .api import influence, lost_at, reach
 from .audit.blackbox import probe
 from .audit.kernel.audit import assert_kernel
 from .audit.kernel.calls import probe_kernel
@@ -7,7 +8,6 @@ from .audit.model.audit import assert_model
 from .audit.reach import assert_reach
 from .audit.stream.audit import assert_stream
 from .core.layers import SSM, Chunk, Conv, Full, Mask, Window
-from .questions import influence, lost_at, reach
 from .read.config import from_config
 from .read.text import parse
 

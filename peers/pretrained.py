@@ -13,12 +13,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
 from blindband.cli import flags, plot
 from blindband.core.exact import support
-from blindband.core.intervals import gaps, holds
+from blindband.core.intervals import complement, holds
 from blindband.core.layers import TINY, Causal
+from blindband.core.lifetime import replay
 from blindband.core.limits import whole_number
 from blindband.core.measure import Measured, distance_99, verdict
 from blindband.core.stacks import sinks
-from blindband.core.stream import replay
 from blindband.read.text import spans_text, stack_text
 from peers.masked import load, outputs
 
@@ -73,7 +73,7 @@ def experiment(args: argparse.Namespace) -> bool:
         plot.save_picture(args.plot, title, {"trained": (predicted, found)}, n - 1, sinks(stack))
     agree = not len(found.disputed)
 
-    if len(band := gaps(predicted, n - 1)):
+    if len(band := complement(predicted, n - 1)):
         in_band = torch.tensor(holds(band, np.arange(n)))
         other = embed(torch.where(in_band, (ids + 1) % len(embed.weight), ids))
         stacks = {"as it is": stack, "top layer global": [*stack[:-1], bb.Full()]}

@@ -14,7 +14,8 @@ from blindband.core.intervals import Floats
 from blindband.read.text import stack_text
 from peers.masked import load, outputs
 
-SINKS, BIN, PLACES = 4, 64, 9
+SINKS, PLACES = 4, 9
+BIN = 32  # tokens. It divides every size of cache, so a cache fills up at the edge of a bin.
 STREAMING = bb.Window(32, SINKS)
 # With no cue, a model this small expects a new pair, and scores near zero everywhere.
 LINE, CUE = "The code for {} is {}.\n", "\nAs listed above:\n"

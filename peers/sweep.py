@@ -58,6 +58,7 @@ FOR_A_CACHE: dict[str, Keys] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"] * 3},
     **{name: {"encoder_layers": DEPTH} for name in ("blenderbot", "blenderbot-small", "plbart")},
 }
+BERT_DEPTH = 2  # with norms after the residual, a deep random model all but forgets its input
 DEPTHS = r"(num_hidden|num|n|decoder)_layers?|num_blocks"
 # A type gets the first verdict that any of its files has. Those before "right" fail the sweep.
 READER_VERDICTS = ("wrong", "right", "refused", "not built")
@@ -300,7 +301,10 @@ def audit_verdicts(model_type: str) -> Iterator[tuple[str, str]]:
         return
     for name in ("keys given", "windows given", "keys left out"):
         try:
-            model = tiny.stirred(tiny.built(tried[name] | FOR_A_CACHE.get(model_type, {})))
+            keys = tried[name] | FOR_A_CACHE.get(model_type, {})
+            if "type_vocab_size" in tiny.defaults(model_type):
+                keys["num_hidden_layers"] = BERT_DEPTH
+            model = tiny.stirred(tiny.built(keys))
             model(torch.randint(3, 32, (1, N)), use_cache=False)
         except Exception as error:
             yield "not built", f"{name}: {error!r:.200}"

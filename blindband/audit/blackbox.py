@@ -10,7 +10,7 @@ import numpy as np
 from ..core.arrays import Array, host, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
 from ..core.limits import whole_number
-from .gaps import SHRINK
+from .fading import SHRINK
 from .inputs import (
     Replacer,
     Values,

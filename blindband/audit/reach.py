@@ -7,10 +7,10 @@ from ..core.arrays import Array
 from ..core.intervals import Ints
 from ..core.layers import Full, Layer
 from ..core.stacks import all_to_all, context_and_position
-from ..read.stack import StackLike, layers_of
+from ..read.arguments import StackLike, layers_of
 from ..read.text import counted, stack_text
 from .blackbox import BlackBox, Function
-from .gaps import compare
+from .fading import compare
 from .inputs import holds_ids, positions_to_try
 from .length import hidden_layers
 from .pairs import Found, expected_pairs

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import plan, stacks
 from ..core.exact import support
-from ..core.intervals import Spans, gaps, size
+from ..core.intervals import Spans, complement, size
 from ..core.layers import SSM, TINY, Causal, Full
 from ..core.measure import Measured
 from ..read.text import spans_text, stack_text
@@ -17,6 +17,7 @@ from .question import Question, question
 from .report import Report, note, run
 
 Topped = dict[str, list[Causal]]  # the stack with no layer, a full layer or an SSM on top
+Curves = dict[str, tuple[Spans, Measured | None]]  # by name: the support, and any measurement
 
 
 @dataclass(frozen=True)
@@ -31,41 +32,58 @@ class Way:
 
 def experiment(args: Namespace, report: Report) -> None:
     q = question(args, None if args.depth is None else [args.depth], usual=[8])
-    stack, ssm = q.stack[: q.depths[0]], SSM(args.decay)
+    stack, ssm = q.stack[: q.depths[0]], SSM() if args.decay is None else SSM(args.decay)
     topped: Topped = {"none": stack, "full": [*stack, Full()], "ssm": [*stack, ssm]}
+    names = {"none": "as it is", "full": "+ full", "ssm": f"+ {stack_text([ssm])}"}
+
     measuring = slow.worth_measuring(args, q, list(topped.values()))
-    supports = {top: support(x, q.n, q.i, report.progress) for top, x in topped.items()}
-    text, band = stack_text(stack), gaps(supports["none"], q.i)
-    report.data.update(context=q.n, position=q.i, stack=text, blind=band, added={})
-    report.say(f"{text}, context {q.n:,}: output {q.i} is blind to {spans_text(band)}.")
-    if q.doubt and len(band):
-        report.say(q.doubt)
-    report.say(legend(q.i, measuring), "")
-
-    # Put one more layer on top, and measure the influence of what was the band.
-    curves, rows = {}, []
+    curves: Curves = {}
     for top, layers in topped.items():
-        name = "as it is" if top == "none" else f"+ {stack_text(layers[-1:])}"
-        measured = slow.measurement(args, q, report, name, layers) if measuring else None
-        fields = None
-        if measured and len(band):
-            fields = band_fields(measured, band)
-            may_underflow = top != "none" and len(measured.underflow) > 0
-            ends = fields["band_min"], fields["band_max"]
-            rows.append([name, *(strength(value, may_underflow) for value in ends)])
-        report.data["added"][top] = {"blind": gaps(supports[top], q.i), "measured": fields}
-        report.say(f"{name:<10} {strip(supports[top], q.i, measured)}")
-        curves[name] = supports[top], measured
-    if rows:
-        report.say("", *table([["influence of the band", "least", "largest"], *rows]))
+        measured = slow.measurement(args, q, report, names[top], layers) if measuring else None
+        curves[names[top]] = support(layers, q.n, q.i, report.progress), measured
+    text, band = stack_text(stack), complement(curves[names["none"]][0], q.i)
 
+    added = {top: added_fields(*curves[names[top]], band, q.i) for top in topped}
+    report.data.update(context=q.n, position=q.i, stack=text, blind=band, added=added)
     report.data.update(decay.kernel_fields(ssm.a, band, q.i))
+
+    report.say(f"{text}, context {q.n:,}: output {q.i} is blind to {spans_text(band)}.")
     if len(band):
-        report.say("", *decay.kernel_lines(ssm.a, band, q.i))
+        say_band(report, q, curves, band)
+        if args.decay is not None:
+            report.say("", *decay.kernel_lines(ssm.a, band, q.i))
     decay.own_state(report, q, stack)
     compare_ways(report, q, topped, size(band))
+    if len(band) and args.decay is None:
+        report.say(
+            "", "An SSM's state is not priced, and its path fades: --decay A shows how fast."
+        )
     if args.plot:
         plot.save_picture(args.plot, f"Output {q.i} of {text}", curves, q.i, stacks.sinks(stack))
+
+
+def say_band(report: Report, q: Question, curves: Curves, band: Spans) -> None:
+    """Where it lies. If it was measured, also how much influence each top layer gives it."""
+    exact, as_it_is = next(iter(curves.values()))
+    if q.doubt:
+        report.say(q.doubt)
+    report.say(legend(q.i, measured=as_it_is is not None), "")
+    if not as_it_is:
+        report.say(strip(exact, q.i, None))
+        return
+    rows = [["influence of the band", "least", "largest"]]
+    for name, (exact, measured) in curves.items():
+        report.say(f"{name:<10} {strip(exact, q.i, measured)}")
+        if measured:
+            values = measured.within(band)
+            may_underflow = measured is not as_it_is and len(measured.underflow) > 0
+            rows.append([name, *(strength(x, may_underflow) for x in (values.min(), values.max()))])
+    report.say("", *table(rows))
+
+
+def added_fields(exact: Spans, measured: Measured | None, band: Spans, i: int) -> dict[str, Any]:
+    on_band = band_fields(measured, band) if measured and len(band) else None
+    return {"blind": complement(exact, i), "measured": on_band}
 
 
 def band_fields(measured: Measured, band: Spans) -> dict[str, Any]:
@@ -123,5 +141,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = flags.parser(__doc__)
     about = "use the first L layers (8, or all of your own stack)"
     parser.add_argument("--depth", type=flags.number, metavar="L", help=about)
-    parser.add_argument("--decay", type=float, default=0.9, metavar="A", help="the SSM's a (0.9)")
+    about = "give the added SSM this decay a (0.9), and show how fast its path fades"
+    parser.add_argument("--decay", type=float, metavar="A", help=about)
     return run(experiment, parser, argv)

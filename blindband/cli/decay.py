@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.exact import support
-from ..core.intervals import Spans, gaps
+from ..core.intervals import Spans, complement
 from ..core.layers import TINY, Causal
 from ..read.text import spans_text
 from .display import power, table
@@ -60,10 +60,11 @@ def own_state(report: Report, q: Question, stack: Sequence[Causal]) -> None:
     if not decays:
         return
     others = [layer for layer in stack if not layer.recurrent]
-    band = gaps(support(others, q.n, q.i, report.progress), q.i)
+    band = complement(support(others, q.n, q.i, report.progress), q.i)
     if not len(band):
         return
     report.say("", f"Only a recurrent state connects the band {spans_text(band)} to the output.")
-    if q.from_config:
-        report.say(f"A config gives no decay, so a = {max(decays)} stands in for the model's own.")
-    report.say(*kernel_lines(max(decays), band, q.i))
+    if q.names_a_decay:
+        report.say(*kernel_lines(max(decays), band, q.i))
+    else:
+        report.say("How strongly depends on how fast that state decays.")

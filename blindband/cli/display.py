@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.intervals import Bools, Ints, Spans, gaps, size
+from ..core.intervals import Bools, Ints, Spans, complement, size
 from ..core.layers import TINY
 from ..core.measure import NEAR_UNDERFLOW, Measured, distance_99
 from ..read.text import spans_text
 
 CELLS = 64
-SHADES = ".:-=+*#%@"
-BLIND, PARTLY_BLIND, REACHABLE, UNDERFLOW = " ", "/", "#", "~"
+SHADES = "123456789"
+BLIND, PARTLY_BLIND, REACHABLE, UNDERFLOW = ".", "/", "#", "~"  # the first three are the lesson's
 LEAST_DECADES = 2  # that the shades span, so that a flat profile looks flat
 END = 8  # positions that count as one end of the context
 LEAST_WITH_A_MIDDLE = 4 * (END + 1)  # so that the middle half touches neither end
@@ -38,15 +38,14 @@ def strip(exact: Spans, i: int, measured: Measured | None) -> str:
         levels = np.interp(logs, ends, [0, len(SHADES) - 1]).round().astype(int)
         marks[visible] = np.array(list(SHADES))[levels]
         scale = f" {peaks[visible].min():.0e} to {peaks.max():.0e}"
-    marks[reachable & _touches(gaps(exact, i), starts)] = PARTLY_BLIND
+    marks[reachable & _touches(complement(exact, i), starts)] = PARTLY_BLIND
     return f"|{''.join(marks)}|{scale}"
 
 
 def legend(i: int, measured: bool) -> str:
-    rest = (
-        f"{SHADES} log influence, {UNDERFLOW} underflow" if measured else f"{REACHABLE} reachable"
-    )
-    return f"Strips show inputs 0 to {i}: blank is blind, {PARTLY_BLIND} partly blind, {rest}."
+    shades = f"{SHADES[0]} to {SHADES[-1]} log influence, {UNDERFLOW} underflow"
+    rest = shades if measured else f"{REACHABLE} reachable"
+    return f"Strips show inputs 0 to {i}: {BLIND} blind, {PARTLY_BLIND} partly blind, {rest}."
 
 
 def sink_share(measured: Measured, sinks: int) -> float:

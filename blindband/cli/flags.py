@@ -9,6 +9,11 @@ from typing import Any, NoReturn
 
 from ..read.text import typed_number
 
+HANDOVER = (
+    "With any flag, reachable.py and closure.py hand over to the blindband package, so edits to"
+    " those scripts have no effect. To see an edit, run the script with no flag."
+)
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -47,7 +52,7 @@ def path(typed: str) -> Path:
 
 
 def parser(description: str | None) -> Parser:
-    flags = Parser(description=description, allow_abbrev=False)
+    flags = Parser(description=description, epilog=HANDOVER, allow_abbrev=False)
     flags._negative_number_matcher = re.compile(r"-\.?\d")  # -4k is a value, not a flag
     flags.register("action", None, Once)
     add = flags.add_argument

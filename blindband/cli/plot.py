@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.intervals import Floats, Spans, gaps, holds, runs, union
+from ..core.intervals import Floats, Spans, complement, holds, runs, union
 from ..core.layers import TINY
 from ..core.measure import Measured
 
@@ -64,7 +64,7 @@ def _exact_lane(axes: Any, lane: int, exact: Spans, i: int) -> None:
     """A gap too narrow to see is filled, and an outline keeps 4 sinks in 1M visible."""
     slack = np.array([0, i // PIXELS])
     visible = union(exact + slack) - slack
-    _blind_lane(axes, lane, gaps(visible, i), i, "blind")
+    _blind_lane(axes, lane, complement(visible, i), i, "blind")
     _lane(axes, lane, visible, color=REACHED_COLOUR, lw=1.5)
 
 

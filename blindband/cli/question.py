@@ -1,5 +1,6 @@
 """The flags' values, read into the question that they ask."""
 
+import re
 import shlex
 from argparse import Namespace
 from dataclasses import dataclass
@@ -43,8 +44,8 @@ class Question:
     depths: list[int]
     n: int
     i: int
-    from_config: bool
-    doubt: str  # what a band rests on, if the config's family is unknown
+    names_a_decay: bool  # a config gives none, and nor does a bare `ssm`
+    doubt: str  # what a band rests on, if the config's family or class is unknown
     unpriced: bool
 
 
@@ -82,4 +83,7 @@ def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Que
     check_options(args.seed, args.rope)
     if args.plot:
         plot.check_path(args.plot)
-    return Question(stack, depths, n, i, args.config is not None, doubt, unpriced)
+    names_a_decay = bool(re.search(r"ssm\s*\([^)]*\d", args.stack or "", re.IGNORECASE))
+    return Question(
+        stack, depths, n, i, names_a_decay=names_a_decay, doubt=doubt, unpriced=unpriced
+    )

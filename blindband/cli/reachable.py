@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import plan, stacks, stream
+from ..core import lifetime, plan, stacks
 from ..core.exact import direct, formula, support
-from ..core.intervals import Spans, gaps, size
+from ..core.intervals import Spans, complement, size
 from ..core.layers import Causal, Window
 from ..core.limits import MAX_CONTEXT, MAX_SCATTERED
 from ..core.measure import Measured, distance_99
@@ -30,7 +30,7 @@ def experiment(args: Namespace, report: Report) -> None:
     q = question(args, depths, usual=[2, 4, 8, 12])
     deepest = q.stack[: max(q.depths)]
     # This can be refused, so it comes before anything slow.
-    lost = None if args.token is None else stream.lost_at(deepest, args.token)
+    lost = None if args.token is None else lifetime.lost_at(deepest, args.token)
     measuring = slow.worth_measuring(args, q, [q.stack[:depth] for depth in q.depths])
     text = stack_text(q.stack)
     report.data.update(context=q.n, position=q.i, stack=text, depths=[])
@@ -70,7 +70,7 @@ def say_depth(
     report: Report, q: Question, stack: list[Causal], exact: Spans, measured: Measured | None
 ) -> None:
     """The support by each route that applies, and the band."""
-    name, blind = f"depth {len(stack)}", gaps(exact, q.i)
+    name, blind = f"depth {len(stack)}", complement(exact, q.i)
     routes = f"{spans_text(exact)} by the exact route"
     if (predicted := by_formula(stack, q.i)) is not None:
         if not np.array_equal(predicted, exact):
@@ -84,9 +84,10 @@ def say_depth(
     if len(blind) and measured:
         band += f", largest influence {measured.within(blind).max():.2e}"
 
-    report.say(
-        f"{name:<9} {strip(exact, q.i, measured)}", f"  support {routes}", f"  blind   {band}"
-    )
+    picture = strip(exact, q.i, measured)
+    is_shown = any(line.endswith(picture) for line in report.lines)  # for another depth
+    report.say(name if is_shown else f"{name:<9} {picture}")
+    report.say(f"  support {routes}", f"  blind   {band}")
     if q.doubt and len(blind):
         report.say(f"  {q.doubt}")
     if measured:
@@ -96,13 +97,13 @@ def say_depth(
 def depth_fields(
     q: Question, stack: list[Causal], exact: Spans, measured: Measured | None
 ) -> dict[str, Any]:
-    blind, sinks = gaps(exact, q.i), stacks.sinks(stack)
+    blind, sinks = complement(exact, q.i), stacks.sinks(stack)
     fields = {
         "depth": len(stack),
         "support": exact,
         "blind": blind,
         "direct": direct(stack, q.n, q.i),
-        "replay": stream.replay(exact, sinks, q.i),
+        "replay": lifetime.replay(exact, sinks, q.i),
         "measured": None,
     }
     if measured:
@@ -128,7 +129,7 @@ def say_how_it_reads(report: Report, q: Question, stack: list[Causal], exact: Sp
     report.say("", f"{line}.")
 
     sinks = stacks.sinks(stack)
-    replay = stream.replay(exact, sinks, q.i)
+    replay = lifetime.replay(exact, sinks, q.i)
     if replay + sinks <= q.i:
         kept = "the sinks and " if sinks else ""
         report.say(f"To recompute it exactly, replay {kept}the latest {counted(replay, 'token')}.")

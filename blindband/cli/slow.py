@@ -20,7 +20,8 @@ def worth_measuring(args: Namespace, q: Question, stacks: Sequence[Sequence[Caus
         return False
     budget = FOR_A_PLOT if args.plot else UNASKED
     if not args.measure and not cost.affordable(stacks, q.n, q.i, budget):
-        note("the Jacobian was skipped as too slow; the sets are exact (--measure computes it)")
+        if args.plot or args.seed or args.rope:  # these ask about it, and other flags do not
+            note("the Jacobian was skipped as too slow; the sets are exact (--measure computes it)")
         return False
     for stack in stacks:
         cost.check_size(stack, q.n)

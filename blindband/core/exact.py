@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .intervals import Spans, span, union
 from .layers import Layer
-from .progress import Progress, unwatched
+from .limits import Progress, unwatched
 
 
 def formula(w: int, sinks: int, depth: int, i: int) -> Spans:

@@ -24,7 +24,7 @@ def union(*parts: ArrayLike) -> Spans:
     return np.maximum(spans[np.searchsorted(spans[:, 1], 0) :], 0)
 
 
-def gaps(spans: Spans, last: int) -> Spans:
+def complement(spans: Spans, last: int) -> Spans:
     """The positions of [0, last] that spans leaves out."""
     lo = np.append(0, spans[:, 1] + 1)
     hi = np.minimum(np.append(spans[:, 0] - 1, last), last)

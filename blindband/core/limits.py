@@ -1,5 +1,6 @@
 """How large a question may be, and the check that holds a number to its range."""
 
+from collections.abc import Callable
 from numbers import Integral
 
 MAX_DEPTH = 10_000
@@ -22,3 +23,11 @@ def check_fields(layer: object, **least: int) -> None:
     for field, bound in least.items():
         name = f"{type(layer).__name__.lower()}'s {field}"
         object.__setattr__(layer, field, whole_number(name, getattr(layer, field), bound))
+
+
+# Work within these limits can still be long, so it tells a Progress its step, many times a second.
+Progress = Callable[[str], object]
+
+
+def unwatched(step: str = "") -> None:
+    """The Progress for when nobody is waiting to hear."""

@@ -10,8 +10,7 @@ from . import model
 from .exact import support
 from .intervals import Floats, Spans, holds, runs, union
 from .layers import TINY, Layer
-from .limits import whole_number
-from .progress import Progress, unwatched
+from .limits import Progress, unwatched, whole_number
 
 # One layer's weights and norm cannot take a gradient larger than this through float64's floor.
 NEAR_UNDERFLOW = 1e-280

@@ -17,7 +17,7 @@ import numpy as np
 
 from .intervals import Floats, Ints
 from .layers import SSM, TINY, Attention, Conv, Layer
-from .progress import Progress, unwatched
+from .limits import Progress, unwatched
 
 D = 16  # the model's width
 TILE, BLOCK = 64, 256  # queries and keys scored at a time

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..core.layers import Causal, Conv
-from . import signs
+from . import classes, signs
 from .families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
 from .family import Family
 from .keys import Config, Keys, TwoSided
@@ -33,7 +33,7 @@ class Reading:
     config: Config
     stack: list[Causal]
     masks: list[Causal]  # the same, but a layer that reuses keys has the mask that it puts on them
-    assumed: str  # for a family with no rule of its own, what was taken on trust
+    assumed: str  # for a family or a class that is not known, what was taken on trust
     unpriced: bool  # some layers attend, though they are read as ssm or conv
     notes: list[str]
 
@@ -70,9 +70,10 @@ def _reading(config: Config, is_file: bool) -> Reading:
     _check_readable(name, config, text)
     if name in FAMILIES and is_file and text is config and "layer_types" in text:
         name = FAMILIES[name].with_list_loads_as or name
-    family, assumed = (
-        (FAMILIES[name], "") if name in FAMILIES else guessed_family(name, config, text)
-    )
+    if name in FAMILIES:
+        family, assumed = FAMILIES[name], _trust_in_classes(name, config, text)
+    else:
+        family, assumed = guessed_family(name, config, text)
 
     c = family.keys(text)
     family.check(name, c)
@@ -96,6 +97,17 @@ def _reading(config: Config, is_file: bool) -> Reading:
         notes.insert(0, assumed + _unknown_keys(text, understood={*c.read, *signs.sign_keys(text)}))
     unpriced = family.attends_beside_state or own < len(masks)
     return Reading(config, stack, masks, assumed, unpriced, notes)
+
+
+def _trust_in_classes(name: str, config: Config, text: Config) -> str:
+    """What reading the file by this family's rule assumes, if it names another's class."""
+    if not (foreign := classes.foreign_classes(name, config, text)):
+        return ""
+    classes.check_no_draft(foreign, text)
+    classes.check_not_two_sided(foreign, text)
+    return (
+        f"{foreign[0]:.80} is not a class of the {name} family: assumed that it has {name}'s layers"
+    )
 
 
 def _unknown_keys(config: Config, understood: set[str]) -> str:
@@ -140,8 +152,18 @@ def _check_readable(name: str, config: Config, text: Config) -> None:
             raise TwoSided(f"is_encoder_decoder is set: {name} is not a decoder-only model")
         if part.get("is_causal") not in (None, True):
             raise TwoSided("is_causal is not true, so attention is two-sided")
-        if re.search("window|chunk|skip", str(part.get("per_layer_config"))):
+        if any(re.search("window|chunk|skip", key) for key in _per_layer_keys(part)):
             raise ValueError("per_layer_config changes what single layers read")
+
+
+def _per_layer_keys(config: Config) -> list[str]:
+    by_layer = config.get("per_layer_config") or {}
+    changes = (
+        by_layer.values()
+        if isinstance(by_layer, Mapping)
+        else Keys(config).items("per_layer_config")
+    )
+    return [str(key) for change in changes if isinstance(change, Mapping) for key in change]
 
 
 def _notes(name: str, family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:
@@ -159,10 +181,10 @@ def _notes(name: str, family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:
 
 def _cache_slides(family: Family, c: Keys) -> bool:
     """The cache follows layer_types if there is one, whatever the model does."""
-    names = c.values.get("layer_types")
     if not (family.all_full or family.cache_slides_anyway):
         return False
-    return names is None or bool(re.search("sliding|chunked", str(names)))
+    names = c.values.get("layer_types")
+    return not isinstance(names, list) or any(re.search("sliding|chunked", str(x)) for x in names)
 
 
 def _ignored_keys(family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:

@@ -278,6 +278,13 @@ FAMILIES = ALL_FULL | {
     ),
 }  # fmt: skip
 
+# Families whose classes do not begin with their own name
+CLASS_PREFIXES = {
+    "gpt-sw3": "GPT2", "hunyuan_v1_dense": "HunYuanDenseV1", "hunyuan_v1_moe": "HunYuanMoEV1",
+    "exaone": "Llama", "internlm3": "Llama", "iquestcoder": "Llama", "param2moe": "Glm4Moe",
+    "sarvam_mla": "DeepseekV3", "sarvam_moe": "Glm4Moe",
+}  # fmt: skip
+
 # Types in transformers that are not all-full by default. Only their layer_types can be read.
 NEED_LIST = """
     aya_vision cohere2_vision cohere_compass_text exaone4_5 idefics2 jev lfm2_vl lfm3_vl minicpm_ocr

@@ -46,10 +46,13 @@ SIGN_WORD = re.compile(
 )
 
 
-def sign_words(text: str) -> list[str]:
-    """The signs in a name such as Rwkv6ForCausalLM or gated_deltanet."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
-    return [found[0] for found in SIGN_WORD.finditer(" ".join(words).lower())]
+def words(name: str) -> str:
+    """Rwkv6ForCausalLM as "rwkv for causal lm", and gated_deltanet as "gated deltanet"."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+def sign_words(name: str) -> list[str]:
+    return [found[0] for found in SIGN_WORD.finditer(words(name))]
 
 
 def _holds_a_sign(value: Any) -> bool:

@@ -1,9 +1,9 @@
 """A family with no rule of its own: read by its layer_types, assumed all-full, or refused."""
 
 import re
-from collections.abc import Mapping
 
 from . import rules, signs
+from .classes import check_no_draft, named_classes
 from .families import NEED_LIST
 from .family import DEPTH, Family, conv_key
 from .keys import Config, Keys, TwoSided
@@ -30,6 +30,7 @@ BESIDE_A_LIST = (
 
 def guessed_family(name: str, config: Config, text: Config) -> tuple[Family, str]:
     """A rule for this file, and what it assumes. Any sign that it leaves unexplained is refused."""
+    check_no_draft([name, *named_classes(text)], text)
     _check_decoder(name, config, text)
     c = Keys(text)
     names = c.items("layer_types")
@@ -41,7 +42,8 @@ def guessed_family(name: str, config: Config, text: Config) -> tuple[Family, str
     window_key = next((key for key in WINDOW_KEYS if text.get(key)), WINDOW_KEYS[-1])
 
     doubts = [key for key in signs.sign_keys(text) if not _explained(key, c, kinds, window_key)]
-    doubts += [f"name, {x}," for x in _names(name, config) if not _name_explained(x, kinds)]
+    names = [name, *named_classes(config)]
+    doubts += [f"name, {x}," for x in names if not _name_explained(x, kinds)]
     if doubts:
         raise ValueError(f"{name} is not a known family, and its {doubts[0]} may change its reach")
     if not kinds and not any(ATTENTION.search(str(key)) for key in text if text[key] is not None):
@@ -75,15 +77,6 @@ def _explained(key: str, c: Keys, kinds: Kinds, window_key: str) -> bool:
         return True
     about_a_state = re.search(f"{signs.RECURRENT_KEY}|^chunk_size$", key)
     return RECURRENT in kinds and bool(about_a_state) and not re.search(signs.LOOP_KEY, key)
-
-
-def _names(name: str, config: Config) -> list[str]:
-    """The model's type and its classes."""
-    remote = config.get("auto_map")
-    classes = Keys(config).items("architectures")
-    if isinstance(remote, Mapping):
-        classes += [str(path).rpartition("--")[2] for path in remote.values()]  # repo--file.Class
-    return [name, *map(str, classes)]
 
 
 def _name_explained(name: str, kinds: Kinds) -> bool:

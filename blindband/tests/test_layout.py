@@ -41,8 +41,8 @@ def test_the_lesson_runs_alone_in_an_empty_folder(tmp_path):
     for name in LESSON:
         shutil.copy(ROOT / name, tmp_path)
     (tmp_path / "blindband.py").write_text("raise ImportError")  # in case it is installed
-    command = [sys.executable, "test_blindband.py", "-k", "script or hand"]
-    assert "3 passed" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    command = [sys.executable, "test_blindband.py", "-k", "hand"]
+    assert "1 passed" in subprocess.check_output(command, cwd=tmp_path, text=True)
     for script in LESSON[:2]:
         out = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
         assert "0.00e+00" in out and out.isascii()

@@ -210,6 +210,7 @@ DECODER = {"num_hidden_layers": 2, "is_decoder": True}
     ("name", "keys", "cache"),
     [
         ("gpt_neo", NEO, "static"),
+        ("roberta", DECODER, None),
         ("xlm-roberta-xl", DECODER, None),
         ("roberta-prelayernorm", DECODER, None),
     ],

@@ -19,7 +19,7 @@ import numpy as np
 from ...core.arrays import Array
 from ...core.intervals import Ints
 from ...core.layers import Attention
-from ...read.stack import StackLike, layers_of
+from ...read.arguments import StackLike, layers_of
 from ...read.text import stack_text
 from ..precision import FLOAT32, ROUNDINGS, Precision
 from ..words import failure, paragraph

@@ -12,9 +12,9 @@ import numpy as np
 from ...core.arrays import is_from, no_grad
 from ...core.layers import Layer
 from ...core.stacks import context_and_position
+from ...read.arguments import StackLike, layers_of
 from ...read.config import read_config
 from ...read.source import IN_PYTHON
-from ...read.stack import StackLike, layers_of
 from ..inputs import check_atol
 from ..precision import FLOAT32, allowed_differences
 from ..schedules import (
@@ -29,7 +29,7 @@ from ..words import failure
 from .generate import generated_and_one_pass
 from .harness import FINAL, Harness, NoCache
 from .layerwise import Block, LayerAudit
-from .limits import length_to_try, rope_lines
+from .positions import length_to_try, rope_lines
 
 SHORT_PREFILL, LAST_TOKENS = 2, 3
 CHUNK_TOKENS = 5  # shares no factor with the usual block sizes

@@ -12,7 +12,7 @@ from ...core.exact import support
 from ...core.intervals import Floats, Ints, holds
 from ...core.layers import Layer
 from ...read.text import stack_text
-from ..gaps import SHRINK, compare
+from ..fading import SHRINK, compare
 from ..pairs import Expected, Found, expected_pairs
 from ..precision import allowed_differences, check_repeats, shares_off
 from ..schedules import (
@@ -241,7 +241,7 @@ def _layer_lines(found: dict[int, Found], meant: dict[int, Block], where: str = 
 def _of_a_state(expected: Expected, sizes: Floats) -> Found:
     """Past a short convolution a state may be below rounding at once, which looks like a cut.
 
-    So its gaps are a fault only if no earlier input moves anything.
+    So its missing pairs are a fault only if no earlier input moves anything.
     """
     mixes = np.tril(sizes, -1).any()
     return Found(expected, sizes, cut=expected.pairs & (sizes == 0) & ~mixes)

@@ -12,7 +12,7 @@ from ...core.exact import support
 from ...core.intervals import Floats, Ints, holds
 from ...core.layers import Layer
 from ...core.stacks import context_and_position
-from ...read.stack import StackLike, layers_of
+from ...read.arguments import StackLike, layers_of
 from ...read.text import counted, stack_text
 from ..blackbox import BlackBox, Function
 from ..inputs import check_atol
@@ -30,7 +30,7 @@ from ..schedules import (
     simplest,
 )
 from ..words import failure
-from .calls import ROWS, SIZE_HINT, Step, Stream, Trim, places_to_try
+from .steps import ROWS, SIZE_HINT, Step, Stream, Trim, places_to_try
 
 # Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all
 # the late ones are only once in 1,820 times.

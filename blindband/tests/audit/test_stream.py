@@ -141,6 +141,11 @@ def test_a_fault_at_any_one_cut_is_found_and_that_cut_is_named():
         )
 
 
+def test_a_trim_that_takes_back_only_one_token_is_found():
+    with pytest.raises(AssertionError, match=r"2 drafts \(then trimmed\)"):
+        bb.assert_stream(cache(), noise(), trim=lambda state, count: trim(state, 1))
+
+
 def test_a_leak_inside_a_chunk_is_named():
     def step(x, state):
         out, new = scan()(x, state)

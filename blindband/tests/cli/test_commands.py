@@ -21,7 +21,7 @@ def test_a_config_sets_the_stack_and_the_context(ask):
     own = ask("reachable.py --config .")
     assert (own["context"], own["stack"]) == (32768, "window(4096)*32")
     assert (own["depths"][0]["blind"], own["first_blind_context"]) == ([], 131_042)
-    assert own["depths"][0]["measured"] is None and "skipped" in own["notes"][0]
+    assert own["depths"][0]["measured"] is None and not own["notes"]
     streamed = ask("reachable.py --config config.json --context 256k --sinks 4")
     assert streamed["depths"][0]["blind"] == [[4, 131102]]
     assert "stand-in" in ask("closure.py --config . --context 32 --depth 2")["notes"][0]
@@ -40,6 +40,41 @@ def test_attention_that_is_priced_at_zero_gets_a_note(ask, tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
     notes = ask(f"closure.py --config {tmp_path} --no-measure")["notes"]
     assert ["prices are too low" in note for note in notes] == [True] * (name != "jamba")
+
+
+def test_a_depth_cuts_the_users_own_stack_for_every_answer(ask):
+    stack = "--stack 'window(4)*2, full' --no-measure"
+    assert ask(f"closure.py {stack} --depth 2")["blind"] == [[0, 248]]
+    assert ask(f"reachable.py {stack} --depths 1 2 --token 10")["lost_at"] == 17
+    assert ask(f"reachable.py {stack} --token 10")["lost_at"] is None
+
+
+def test_every_blind_interval_is_counted(ask, printed):
+    flags = "--stack 'window(2, stride=4)' --context 16"  # it reads 0, 4, 8, 12, 14 and 15
+    assert ask(f"reachable.py {flags}")["growth"][0] == {"context": 16, "width": 10}
+    assert re.search(r"as it is +10 ", printed(f"closure.py {flags}"))
+
+
+def test_the_caches_peak_is_its_most_and_not_its_last(ask, printed):
+    command = "closure.py --stack 'chunk(8), chunk(4)' --context 10"
+    way = ask(command)["ways"]["none"]
+    assert (way["cached_peak"], way["cached"]) == (8 + 4, 2 + 2)
+    assert re.search(r"as it is .* 12\n", printed(command))
+
+
+@pytest.mark.parametrize(
+    "key", ["max_position_embeddings", "n_positions", "max_seq_len", "context_length"]
+)
+def test_each_key_that_families_use_for_the_context_gives_it(ask, tmp_path, key):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", key: 777}))
+    assert ask(f"reachable.py --config {tmp_path} --no-measure")["context"] == 777
+
+
+def test_a_band_that_rests_on_a_class_of_another_family_says_so_beside_it(printed, tmp_path):
+    keys = {"model_type": "mistral", "architectures": ["NovelForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    out = printed(f"reachable.py --config {tmp_path} --context 1M")
+    assert "This band rests on an assumption. NovelForCausalLM is not a class of" in out
 
 
 def test_window_and_sinks_flags_rewrite_the_attention_layers(ask):
@@ -214,7 +249,7 @@ def test_streams_that_cannot_be_written_are_no_success_and_no_disagreement(unbuf
     assert shell("closure.py --no-measure >/dev/full 2>&1", unbuffered).returncode == 2
     assert shell("closure.py >/dev/full", unbuffered).returncode != 0  # Python's own error
     for stderr in ("2>&-", "2>/dev/full"):
-        done = shell(f"reachable.py --context 1M --json {stderr}", unbuffered)
+        done = shell(f"reachable.py --context 1M --rope 1 --json {stderr}", unbuffered)
         assert done.returncode == 0 and json.loads(done.stdout)["notes"]
         assert shell(f"reachable.py --wat {stderr}", unbuffered).returncode == 2
 

@@ -37,9 +37,11 @@ def test_every_line_on_reach_equals_boolean_products_on_random_stacks(printed):
 
         cells = min(64, i + 1)
         parts = np.split(reached, np.arange(1, cells) * (i + 1) // cells)
-        picture = "".join("#" if part.all() else "/" if part.any() else " " for part in parts)
+        picture = "".join("#" if part.all() else "/" if part.any() else "." for part in parts)
         marks |= set(picture)
-        assert strips(out) == [picture] == strips(printed(f"closure.py {flags}"))[:1]
+        closed = printed(f"closure.py {flags}")
+        assert strips(out) == [picture] and strips(closed) == [picture] * (not reached.all())
+        assert re.search(rf"\nas it is +{(~reached).sum()} ", closed)
         assert f"support {spans(reached)} by" in out
         width = f", width {(~reached).sum()}" if not reached.all() else ""
         assert f"blind   {spans(~reached)}{width}\n" in out
@@ -51,7 +53,7 @@ def test_every_line_on_reach_equals_boolean_products_on_random_stacks(printed):
         assert int(more[2] or 0) == reached.sum() - direct.sum()
         replay = re.search(r"the latest (\d+) tokens?\.", out)
         assert not replay or not reached.all()
-    assert marks == set("#/ ")
+    assert marks == set("#/.")
 
 
 def test_a_measured_strip_is_darker_where_influence_is_larger(printed):
@@ -59,8 +61,8 @@ def test_a_measured_strip_is_darker_where_influence_is_larger(printed):
     values, (strip,) = reachable.influence([WINDOW] * 3, 64), strips(out)
     logs = np.log(values[values > 0])
     levels = np.round(8 * (logs - logs.min()) / np.ptp(logs)).astype(int)
-    assert [mark == " " for mark in strip] == (values == 0).tolist()
-    assert [".:-=+*#%@".index(mark) for mark in strip if mark != " "] == levels.tolist()
+    assert [mark == "." for mark in strip] == (values == 0).tolist()
+    assert [int(mark) - 1 for mark in strip if mark != "."] == levels.tolist()
     assert f"| {values[values > 0].min():.0e} to {values.max():.0e}\n" in out
     assert f"peak    at 63, then {values[:-1].argmax()}; " in out and values.argmax() == 63
     assert f"the sinks hold {100 * values[:4].sum() / values.sum():.3g}%; 99% of the rest" in out
@@ -69,7 +71,7 @@ def test_a_measured_strip_is_darker_where_influence_is_larger(printed):
 def test_a_measured_strip_keeps_underflow_and_a_partly_blind_cell_apart_from_blind(printed):
     faint = reachable.influence([closure.ssm(1e-9)], 64) < np.finfo(float).tiny
     (strip,) = strips(printed("reachable.py --stack ssm(1e-9) --context 64"))
-    assert [mark == "~" for mark in strip] == faint.tolist() and " " not in strip
+    assert [mark == "~" for mark in strip] == faint.tolist() and "." not in strip
     (strip,) = strips(printed("reachable.py --window 32 --depths 8"))  # [4, 6] is blind
     assert strip.count("/") == 1 and strip[1] == "/"
 
@@ -176,24 +178,33 @@ def test_a_band_that_only_the_stacks_own_state_closes_is_said_to_be_faint(
     printed, script, tmp_path
 ):
     out = printed(f"{script} --stack ssm(0.5),window(8,4)*8,ssm --no-measure")
-    assert "Only a recurrent state connects the band [4, 198]" in out and "stands in" not in out
+    assert "Only a recurrent state connects the band [4, 198]" in out
     assert re.search(rf"0.9\^\(i-j\) +{0.9**57:.2e} +{0.9**154:.2e} +{0.9**251:.2e}\n", out)
     assert "recurrent state connects" not in printed(f"{script} --stack ssm,full --no-measure")
     (tmp_path / "config.json").write_text('{"model_type": "recurrent_gemma"}')
-    assert "a = 0.9 stands in" in printed(f"{script} --config {tmp_path}")
+    for source in (f"--config {tmp_path}", "--stack ssm,window(8)"):
+        out = printed(f"{script} {source}")
+        assert "Only a recurrent state connects" in out and "^(i-j)" not in out
+
+
+def test_the_default_output_holds_only_what_was_asked_about(run):
+    for script in ("reachable.py", "closure.py"):
+        _, out, err = run(f"{script} --context 1M")
+        assert len(strips(out)) == 1 and "^(i-j)" not in out and not err
+    assert "0.9^(i-j)" in run("closure.py --context 1M --decay 0.9")[1]
+    assert "skipped" in run("reachable.py --context 1M --rope 8")[2]
+
+
+def test_help_says_that_a_flag_hands_over_to_the_package(capsys):
+    with pytest.raises(SystemExit):
+        closure.main(["--help"])
+    assert "edits to those scripts have no effect" in " ".join(capsys.readouterr().out.split())
 
 
 def test_float32_is_said_to_lose_the_far_end_only_if_it_does(printed):
     assert "float32 rounds away" not in printed("closure.py --decay 0.94 --no-measure")
     assert "resolution" not in printed("closure.py --decay 1 --no-measure")
     assert "1.00e-502" in printed("closure.py --decay 0.01 --no-measure")
-
-
-def test_the_lessons_table_shows_the_largest_influence_in_the_band(run, monkeypatch):
-    leaky = reachable.streaming_mask(256, 8, 4) | (np.arange(256) < 4)[:, None]
-    monkeypatch.setattr(reachable, "streaming_mask", lambda *_: leaky)
-    largest = reachable.influence([reachable.attention(leaky)] * 2, 256)[4:241].max()
-    assert re.search(rf"\n2 .*\[0, 255\] +{largest:.2e} ", run("reachable.py")[1])
 
 
 @pytest.mark.parametrize(

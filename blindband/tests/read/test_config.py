@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import warnings
 
 import pytest
 
@@ -106,6 +107,8 @@ def test_an_ignored_key_or_an_assumption_gets_a_note(keys, text, note):
         (config("gemma3n_text", 4), "num_kv_shared_layers"),
         (config("exaone4", 4, sliding_window_pattern="LLLG"), "sliding_window_pattern"),
         (config("qwen2", 2, layer_types=[F, S]), "use_sliding_window"),
+        (config("novel", 2, 6, layer_types=[F, S], use_sliding_window=False), "window is off"),
+        (config("novel", 2, 6, layer_types=[S, S], num_target_layers=8), "draft"),
         (config("qwen2", 2, use_sliding_window="false"), "true or false"),
         (config("smollm3", 3, 6, no_rope_layers=[0, 1], **ON), "no_rope_layers"),
         (config("jamba", 2, layer_types=[F, F]), "layer_types"),
@@ -170,6 +173,80 @@ def test_a_list_of_layers_excuses_no_sign_by_a_harmless_word_beside_it():
 def test_an_assumption_lists_the_keys_that_the_reader_does_not_know(keys):
     with pytest.warns(UserWarning, match="assumed.*does not know these keys: zeta, fold$"):
         bb.from_config(keys | {"zeta": 3, "hidden_size": 8, "fold": False, "unset": None})
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "smollm3"])
+def test_no_layer_slides_with_use_sliding_window_off(name):
+    keys = config(name, 4, 6, max_window_layers=2, use_sliding_window=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert bb.from_config(keys) == [bb.Full()] * 4
+        assert bb.Window(6) in bb.from_config(keys | ON)
+
+
+def naming(path):
+    """The two places where a file names a class."""
+    return {"architectures": [path.rpartition(".")[2]]}, {"auto_map": {"AutoModel": f"a--{path}"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("qwen3", "Qwen3ForSequenceClassification"),
+        ("qwen3_moe", "modeling.Qwen3MoeModel"),
+        ("qwen2", "Qwen2ForProcessRewardModel"),
+        ("llama", "LLaMAForCausalLM"),
+        ("gpt-sw3", "GPT2LMHeadModel"),
+        ("bitnet", "BitNetForCausalLM"),
+        ("gemma3_text", "Gemma3TextModel"),
+    ],
+)
+def test_the_familys_body_and_any_head_on_it_are_its_own(name, own):
+    plain = config(name, 2, **({"layer_types": [F, F]} if "gemma" in name else {}))
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        assert all(bb.from_config(plain | x) == bb.from_config(plain) for x in naming(own))
+    assert not any("assumed" in str(note.message) for note in notes)
+
+
+@pytest.mark.parametrize("other", ["NovelForCausalLM", "LlamaModel", "MistralForCausalLMPlus"])
+def test_any_other_class_makes_the_stack_an_assumption_and_a_sign_beside_it_a_refusal(other):
+    for keys in naming(other):
+        keys |= config("mistral", 2, 6)
+        with pytest.warns(UserWarning) as notes:
+            assert bb.from_config(keys) == [bb.Window(6)] * 2
+        assert re.match(f"{other} is not a class of the mistral.*assumed", str(notes[0].message))
+        for key in ("draft_vocab_size", "eagle_config", "target_hidden_size", "medusa_num_heads"):
+            with pytest.raises(ValueError, match=f"{key} is a sign of a draft model"):
+                bb.from_config(keys | {key: 4})
+        for key in ("use_bidirectional_attention", "mask_token_id", "non_causal"):
+            with pytest.raises(ValueError, match=f"{other}.*{key} is a sign of two-sided"):
+                bb.from_config(keys | {key: True})
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("EagleMistralForCausalLM", "draft"),
+        ("MistralForCausalLMEagle3", "draft"),
+        ("FlashDraftModel", "draft"),
+        ("MistralMTPModel", "draft"),
+        ("MistralBiModel", "two-sided"),
+        ("MistralEncoderModel", "two-sided"),
+        ("MistralForMaskedLM", "two-sided"),
+        ("mistral.MistralBidirectionalModel", "two-sided"),
+    ],
+)
+def test_a_class_whose_name_is_a_sign_is_refused(path, cause):
+    for keys in naming(path):
+        with pytest.raises(ValueError, match=f"{path.rpartition('.')[2]} .*{cause}"):
+            bb.from_config(config("mistral", 2, 6, **keys))
+
+
+def test_a_wrappers_class_is_no_sign_for_the_text_model_inside():
+    keys = config("eagle_vl", text_config=config("llama", 2), architectures=["EagleVLForCausalLM"])
+    with pytest.warns(UserWarning, match="text_config alone"):
+        assert bb.from_config(keys) == [bb.Full()] * 2
 
 
 def test_a_window_gets_a_note_if_the_repository_has_code_of_its_own():

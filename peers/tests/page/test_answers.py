@@ -11,7 +11,7 @@ import pytest
 import blindband as bb
 from blindband.cli import closure, reachable
 from blindband.core import plan
-from blindband.core.intervals import gaps, size
+from blindband.core.intervals import complement, size
 from peers.tests.page.reader import (
     DOCS,
     findings,
@@ -30,7 +30,7 @@ def stack_of(link):
 
 
 def blind_spans(stack, n, i):
-    return gaps(np.array(bb.reach(stack, n, i)), i)
+    return complement(np.array(bb.reach(stack, n, i)), i)
 
 
 def in_words(spans):

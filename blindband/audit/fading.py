@@ -1,7 +1,7 @@
 """An expected move that was not seen: has it faded below rounding, or was it cut short?"""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,13 +15,14 @@ from .segments import places
 Moves = Callable[[int, Ints], Floats]
 SHRINK = 8
 
-# Strengths are in units of rounding. A gap is cut short if the move due in it is over:
-TYPICAL = 16  # in the typical gap. Along relays, the last step before a true edge is the steepest.
+# A hole is a run of outputs that should move with some input, and do not. A strength is a move in
+# units of rounding. A hole is cut short if the strength that was due in it is over:
+TYPICAL = 16  # in the typical hole. Along relays, the last step before a true edge is the steepest.
 TYPICAL_IN_ONE_LAYER = 2  # the same where nothing is relayed
-ALONE = 1e4  # in one gap by itself
+ALONE = 1e4  # in one hole by itself
 STRONG_SINK = 1e3  # a sink that moves its first readers this much moves the later ones too
 
-BARREN_ATTEMPTS = 2  # if this many more attempts fill no gap, a mask made them
+BARREN_ATTEMPTS = 2  # if this many more attempts fill no hole, a mask made them
 SHARP = 0.1  # if more than this share of the cut pairs is filled, a sharp softmax made them
 FEWEST_AT_A_DISTANCE = 4  # pairs; fewer than this may all be missed by chance
 
@@ -61,35 +62,47 @@ def _at_unread_distances(found: Found) -> Bools:
     return common & ~np.isin(distance, distance[found.seen])
 
 
+@dataclass(frozen=True)
+class Hole:
+    rows: Ints
+    column: int
+    due: float  # the strength that the outputs beside it lead one to expect
+
+
 def _cut_short(
     sizes: Floats, expected: Expected, rounding: Floats, stack: Sequence[Layer]
 ) -> Bools:
     """The missing pairs where strong moves stop short, rather than fade away."""
-    missing, place = expected.pairs & (sizes == 0), places(expected.ids)
-    gaps: list[tuple[Ints, int]] = []  # each gap's rows, and its column
-    dues: list[float] = []
-    for c in np.flatnonzero(missing.any(axis=0)):
-        j, readers = expected.cols[c], np.flatnonzero(expected.pairs[:, c])
-        strengths = sizes[readers, c] / rounding[readers]
-        is_kept = any(layer.keeps(place[j]) for layer in set(stack))
-        for lo, hi in runs(missing[readers, c]):
-            gaps.append((readers[lo : hi + 1], int(c)))
-            dues.append(_move_due(strengths, lo, hi, int(readers.searchsorted(j)), is_kept))
-
+    holes = list(_holes(sizes, expected, rounding, stack))
     typical = TYPICAL_IN_ONE_LAYER if _is_direct(stack) else TYPICAL
-    bound = 1 if dues and np.median(dues) > typical else ALONE
-    cut = np.zeros_like(missing)
-    for (rows, column), due in zip(gaps, dues, strict=True):
-        cut[rows, column] = due > bound
+    most_are_cut = bool(holes) and np.median([hole.due for hole in holes]) > typical
+    cut = np.zeros(sizes.shape, dtype=bool)
+    for hole in holes:
+        cut[hole.rows, hole.column] = hole.due > (1 if most_are_cut else ALONE)
     return cut
 
 
-def _move_due(strengths: Floats, lo: int, hi: int, own: int, is_kept: bool) -> float:
-    """How strong a move to expect in the gap lo..hi of one input's readers. `own` is itself."""
-    if lo <= own <= hi:  # the residual path does not fade
-        return np.inf
-    if is_kept and hi == len(strengths) - 1 and strengths[:lo][:2].min() > STRONG_SINK:
-        return np.inf  # nor does a sink, which every position reads directly
-    # Walk from the input towards the gap, and extend the last step of the decline.
-    last_two = strengths[:lo][-2:] if lo > own else strengths[hi + 1 :][:2][::-1]
-    return float(last_two[-1] ** 2 / last_two.max())
+def _holes(
+    sizes: Floats, expected: Expected, rounding: Floats, stack: Sequence[Layer]
+) -> Iterator[Hole]:
+    missing, place = expected.pairs & (sizes == 0), places(expected.ids)
+    for column in np.flatnonzero(missing.any(axis=0)).tolist():
+        j, readers = expected.cols[column], np.flatnonzero(expected.pairs[:, column])
+        strengths = sizes[readers, column] / rounding[readers]
+        is_sink = any(layer.keeps(place[j]) for layer in set(stack))
+        for lo, hi in runs(missing[readers, column]):
+            rows, before, after = readers[lo : hi + 1], strengths[:lo], strengths[hi + 1 :]
+            if j in rows:  # the residual path does not fade
+                due = np.inf
+            elif is_sink and not len(after) and before[:2].min() > STRONG_SINK:
+                due = np.inf  # nor does a sink, which every position reads directly
+            else:
+                from_the_input = before if j < rows[0] else after[::-1]
+                due = _next_in_decline(from_the_input)
+            yield Hole(rows, column, due)
+
+
+def _next_in_decline(strengths: Floats) -> float:
+    """After 100 and 10 comes 1. A rise is not extended: after 10 and 100 comes 100."""
+    last, last_two = strengths[-1], strengths[-2:]
+    return float(last * last / last_two.max())

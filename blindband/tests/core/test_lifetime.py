@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband.core.stream import replay
+from blindband.core.lifetime import replay
 from blindband.tests import oracle
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .intervals import Spans, gaps, span, union
+from .intervals import Spans, complement, span, union
 from .layers import Causal, Window
 from .limits import MAX_CONTEXT, MAX_SCATTERED, whole_number
 from .stacks import all_to_all, dilated, sinks
@@ -45,7 +45,7 @@ def lost_at(stack: Sequence[Causal], token: int) -> int | None:
         return None
     for ahead in AHEAD_IF_DILATED if dilated(stack) else [AHEAD]:
         spans, endless = _readers(stack, token, token + ahead)
-        blind = gaps(spans - token, ahead)
+        blind = complement(spans - token, ahead)
         if len(blind):
             return token + int(blind[0, 0])
         if endless:

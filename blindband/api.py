@@ -1,10 +1,10 @@
 """What a caller can ask of a stack. Arguments are checked here, and core/ answers."""
 
-from .core import cost, exact, measure, model, stream
+from .core import cost, exact, lifetime, measure, model
 from .core.intervals import Floats
 from .core.layers import Mask
 from .core.stacks import context_and_position
-from .read.stack import StackLike, layers_of
+from .read.arguments import StackLike, layers_of
 
 
 def reach(stack: StackLike, context: int, position: int = -1) -> list[tuple[int, int]]:
@@ -35,4 +35,4 @@ def lost_at(stack: StackLike, token: int) -> int | None:
     causal = [layer for layer in layers if not isinstance(layer, Mask)]
     if len(causal) < len(layers):
         raise ValueError("lost_at cannot follow a Mask past any context; use reach")
-    return stream.lost_at(causal, token)
+    return lifetime.lost_at(causal, token)
