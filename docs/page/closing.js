@@ -13,6 +13,12 @@ const CURVE_POINTS = 100;
 /** Points at which to draw a curve from lo to hi. */
 const samples = (lo, hi) => range(CURVE_POINTS + 1, k => lo + (hi - lo) * k / CURVE_POINTS);
 
+/** Why nothing is blind under the top layer. */
+function noBandText(settings) {
+  const alone = windowsAlone(settings);
+  return `${alone.band.length ? "Your stride closes the band" : "The windows leave nothing blind"} ${forOutput(alone)}`;
+}
+
 function drawDecay(figure, settings) {
   const {band, n, i} = stackOf(settings), sheet = new Sheet(figure.querySelector("svg"));
   const across = scale(0, Math.log10(n), 66, sheet.width - 6), x = distance => across(Math.log10(distance));
@@ -45,19 +51,20 @@ function drawDecay(figure, settings) {
   const lostFrom = DECAYS.map(({a}) => count(Math.floor(-FRACTION_BITS.bfloat16 / Math.log2(a)) + 1));
   return {
     finding: [
-      far ? `The farthest blind input, ${count(band[0][0])}, would weigh ${series(weights)}.`
-        : "The windows leave nothing blind at this length, so the SSM has no band to close.",
+      far ? `Input ${count(band[0][0])}, the farthest that needs the SSM, weighs ${series(weights)}.`
+        : `${noBandText(settings)}, so the SSM has no band to close.`,
       `The two curves are below bfloat16’s line from ${series(lostFrom)} tokens back.`,
     ],
   };
 }
 
-/** The rows of closure.py's table, and one for a stride. A way that cannot work has no stack. */
+/** The rows of closure.py's table, and one for a stride. With a window of 1, no depth helps. */
 function waysToClose({layer, depth, i}) {
   const windows = [layer, depth], stride = closingStride(layer, depth);
   const deeper = closingDepth(layer, i), w = closingWindow(layer, depth, i);
+  const pastTheControl = deeper > SETTINGS.depth.most ? ", too many to draw here" : "";
   return [
-    {name: deeper ? `More layers: ${count(deeper)}` : "More layers", stack: deeper && [[layer, deeper]]},
+    ...deeper ? [{name: `More layers: ${count(deeper)}${pastTheControl}`, stack: [[layer, deeper]]}] : [],
     {name: `A wider window: ${count(w)}`, stack: [[{...layer, w}, depth]]},
     {name: `A stride of ${count(stride)}`, stack: [[{...layer, stride}, depth]]},
     {name: "One full layer on top", stack: [windows, [FULL, 1]], topKind: "full"},
@@ -66,34 +73,29 @@ function waysToClose({layer, depth, i}) {
 }
 
 function drawPrices(figure, settings) {
-  const stack = stackOf(settings), {layer, depth, topKind, band, n} = stack;
-  const base = price([[layer, depth]], n), allFull = price([[FULL, depth]], n);
-  const times = (cost, part) => rounded(cost[part] / base[part]);
-  const row = (name, cost, isChosen) => element(
-    "tr", {className: isChosen ? "chosen" : ""}, element("th", {scope: "row"}, name),
-    ...["scores", "cached"].map(part => cost
-      ? element("td", {}, count(cost[part]), " ", element("small", {}, `× ${times(cost, part)}`))
-      : element("td", {}, "cannot work", " ", element("small"))),
+  const stack = stackOf(settings), {layer, depth, topKind, band, n, i} = stack;
+  const yours = [[layer, depth]], windows = [[{...layer, stride: 0}, depth]], allFull = [[FULL, depth]];
+  const times = (layers, part = "scores") => rounded(price(layers, n)[part] / price(windows, n)[part]);
+  const ssmCosts = {scores: `+ ${count(n)} steps`, cached: "+ 1 state"};
+  const cell = (way, part) => element(
+    "td", {}, count(price(way.stack, n)[part]), " ",
+    element("small", {}, way.topKind === "ssm" ? ssmCosts[part] : `× ${times(way.stack, part)}`),
   );
-  const ways = waysToClose(stack).filter(way => band.length || (topKind && way.topKind === topKind));
-  const headings = ["Stack", "Scores", "Keys cached"].map(name => element("th", {scope: "col"}, name));
-  figure.querySelector("table").replaceChildren(
-    element("thead", {}, element("tr", {}, ...headings)),
-    element(
-      "tbody", {},
-      row(`Your ${counted(depth, "window layer")}`, base, !topKind),
-      ...ways.map(way => row(way.name, way.stack && price(way.stack, n), topKind && way.topKind === topKind)),
-      row("Full in every layer", allFull),
-    ),
-  );
-  const oneFull = price([[layer, depth], [FULL, 1]], n);
-  return {
-    finding: band.length ? [
-      `One full layer closes the band for ${times(oneFull, "scores")} times the scores, and full attention`
-        + ` throughout takes ${times(allFull, "scores")} times.`,
-      `The first row is blind to ${counted(sizeOf(band), "input")}, and each of the other stacks to none.`,
-    ] : ["The windows leave nothing blind at this length, so there is no band to pay for."],
-  };
+  const ways = [
+    {name: `Your ${counted(depth, "window layer")}${layer.stride ? ", with the stride" : ""}`, stack: yours, topKind: null},
+    ...waysToClose(stack).filter(way => band.length || way.topKind === topKind),
+    {name: "Full in every layer", stack: allFull},
+  ];
+  figure.querySelector("tbody").replaceChildren(...ways.map(way => element(
+    "tr", {className: way.topKind === topKind ? "chosen" : ""}, element("th", {scope: "row"}, way.name),
+    cell(way, "scores"), cell(way, "cached"),
+  )));
+  const finding = !band.length ? [`${noBandText(settings)}.`] : [
+    `One full layer closes the band, at ${times([...yours, [FULL, 1]])} times the scores of the windows alone.`,
+    `Output ${count(i)} is blind to ${counted(sizeOf(band), "input")} in the first row, and to none in the others.`,
+  ];
+  if (layer.stride) finding.push(`The stride multiplies the windows’ scores by ${times(yours)}.`);
+  return {finding};
 }
 
 function drawWall(figure, settings) {
@@ -108,7 +110,7 @@ function drawWall(figure, settings) {
   const ticks = wholeTicks(0, most, 4);  // too long for a margin, so each label sits on its rule
   sheet.lines(ticks.map(value => [[x.from, y(value)], [x.to, y(value)]]), "thin rule");
   for (const value of ticks.slice(1)) sheet.text(count(value), x.from, y(value) - 8, "soft", "start");
-  sheet.text("scores", 0, LINE_HEIGHT / 2, "soft", "start");
+  sheet.text("attention scores", 0, LINE_HEIGHT / 2, "soft", "start");
   sheet.xAxis(x, y.from, "context");
   const widths = {full: "thick", ink: "", window: "dashed"};  // so that equal curves both show
   for (const [kind, stack] of Object.entries(curves)) {
@@ -119,20 +121,14 @@ function drawWall(figure, settings) {
   const share = scores(yours) / scores(curves.full);
   sheet.text(`your stack: ${percent(share)} of full`, x(n) - 8, y(scores(yours)) - 12, "finding ink", "end");
 
-  const additions = [];
-  if (layer.stride) {
-    const added = scores([[layer, depth]]) - scores(curves.window);
-    additions.push(`Your stride adds ${counted(added, "score")}.`);
-  }
-  if (topKind === "ssm") additions.push("Your SSM adds no scores.");
   const growth = stack => rounded(scores(stack, 2 * n) / scores(stack));
   return {
     finding: [
       `At ${count(n)} tokens, your stack computes ${count(scores(yours))} scores, and full attention in`
         + ` ${counted(depth, "layer")} computes ${count(scores(curves.full))}.`,
       `Doubling the context multiplies these by ${growth(yours)} and ${growth(curves.full)}.`,
-      ...additions,
+      ...layer.stride ? [`Your stride adds ${counted(scores([[layer, depth]]) - scores(curves.window), "score")}.`] : [],
+      ...topKind === "ssm" ? [`Your SSM adds no scores, but takes ${count(n)} steps of its own.`] : [],
     ],
-    key: {full: "full in every layer", ink: "your stack", window: "its windows alone"},
   };
 }

@@ -6,29 +6,15 @@ const STRIP_ROOM = 26 + STRIP_HEIGHT + AXIS_HEIGHT;  // with its label above and
 const CONE_MARGINS = {left: 46, right: 6, top: 22};
 const LEAST_STRIDE_DRAWN = 8;  // pixels. A finer stride is drawn as a shade, by the share reached.
 const SHADES = [0.1, 0.85];  // the lightest and darkest of those, so that none looks like none or all
-const REACH_KEY = {
-  sink: "sinks", window: "through windows", stride: "through the stride", full: "through the full layer",
-  ssm: "through the SSM", blind: "blind",
-};
 
-// From docs/stacks.md. Llama has full attention, so it is given a streaming cache of 2,048 keys.
-const MODELS = [
-  {name: "Mistral 7B v0.1", advertised: 32768, settings: {window: 4096, sinks: 0, depth: 32, context: 2 ** 18}},
-  {name: "Phi-3 mini 4k", advertised: 4096, settings: {window: 2047, sinks: 0, depth: 32, context: 2 ** 17}},
-  {name: "Llama 3 70B, streamed", advertised: 8192, settings: {window: 2044, sinks: 4, depth: 80, context: 2 ** 19}},
-];
-const settingsOf = model => ({...model.settings, trained: model.advertised, stride: 0, top: "none", position: null});
+const LAYER_KEYS = ["window", "sinks", "depth", "stride", "top"];
 
-/** Whether the settings are that model's layers, at any context. */
-const isModel = (model, settings) => ["window", "sinks", "depth", "stride", "top"]
-  .every(key => settings[key] === settingsOf(model)[key]);
-
-function modelButtons(box, change) {
-  const buttons = MODELS.map(model => element("button", {onclick: () => change(settingsOf(model))}, model.name));
-  const small = Object.fromEntries(Object.keys(settingsOf(MODELS[0])).map(key => [key, DEFAULTS[key]]));
-  box.append(...buttons, element("button", {onclick: () => change(small)}, "The small example"));
-  return settings => buttons.forEach((button, k) => { button.ariaPressed = isModel(MODELS[k], settings); });
+/** What a model's button sets; and whether the settings are that model's layers, at any context. */
+function settingsOf(button) {
+  const {settings} = readFragment(button.dataset.sets);
+  return Object.fromEntries([...LAYER_KEYS, "context", "position", "trained"].map(key => [key, settings[key]]));
 }
+const isModel = (button, settings) => LAYER_KEYS.every(key => settings[key] === settingsOf(button)[key]);
 
 /** One row of the picture: the tokens that reach the output through that many window layers. */
 function drawReached(paint, x, {layer, topKind, i}, hops) {
@@ -66,52 +52,44 @@ function drawStrip(sheet, x, stack) {
 const stripScale = (sheet, n) => tokenScale(n, CONE_MARGINS.left, sheet.width - CONE_MARGINS.right);
 
 function drawFormula(figure, settings) {
-  const stack = stackOf({...settings, stride: 0, top: "none"}), {layer: {w, sinks}, depth, i, gaps} = stack;
+  const stack = windowsAlone(settings), {layer: {w, sinks}, depth, i, gaps} = stack;
   const start = i - (w - 1) * depth, edge = Math.max(0, start), width = edge - sinks;
   const atLeastZero = value => value < 0 ? "below 0, so 0" : count(value);
-  const rows = [
-    ["ink", "The output, i", i === stack.n - 1 ? `${count(stack.n)} − 1` : "as you pinned it", count(i)],
-    ["sink", "The last sink", `${sinks} − 1`, sinks ? count(sinks - 1) : "there is none"],
-    ["window", "The cone’s edge", `${count(i)} − (${count(w)} − 1) × ${depth}`, atLeastZero(start)],
-    ["ink", "The band’s width", `${count(edge)} − ${sinks}`, atLeastZero(width)],
+  const cells = [
+    i === stack.n - 1 ? `${count(stack.n)} − 1` : "as you pinned it", count(i),
+    `${sinks} − 1`, sinks ? count(sinks - 1) : "there is none",
+    `${count(i)} − (${count(w)} − 1) × ${depth}`, atLeastZero(start),
+    `${count(edge)} − ${sinks}`, atLeastZero(width),
   ];
-  figure.querySelector("table").replaceChildren(...rows.map(([className, name, working, result]) => element(
-    "tr", {className}, element("th", {scope: "row"}, name), element("td", {}, working), element("td", {}, result),
-  )));
+  figure.querySelectorAll("td").forEach((cell, k) => { cell.textContent = cells[k]; });
   const sheet = new Sheet(figure.querySelector("svg"));
   drawStrip(sheet, stripScale(sheet, stack.n), stack);
 
-  const finding = reachFinding(stack);
-  if (settings.stride || settings.top !== "none") {
-    finding[0] = `With the sinks and windows alone, output ${count(i)} ${blindText(gaps, i)}.`;
-  } else if (gaps.length) {
-    finding.push("For each later output, the band is one wider.");
-  }
-  return {finding};
+  const later = gaps.length ? ["For each later output, the band is one wider."] : [];
+  return {finding: [...reachFinding(stack, aloneText(settings)), ...later]};
 }
 
-function reachFinding({gaps, i}) {
-  const finding = [`Output ${count(i)} ${blindText(gaps, i)}.`];
+const aloneText = ({stride, top}) => stride || top !== "none" ? ", with the sinks and windows alone," : "";
+
+function reachFinding({gaps, i}, condition = "") {
+  const finding = [`Output ${count(i)}${condition} ${blindText(gaps, i)}.`];
   if (gaps.length) finding.push(`It depends on ${inputsText(complement(gaps, 0, i))}.`);
   return finding;
 }
 
-function depthFinding({layer, topKind, band, i}) {
-  if (topKind) {
-    const name = topKind === "full" ? "full layer" : "SSM";
-    return band.length
-      ? `Without the ${name} on top, it would be blind to ${counted(sizeOf(band), "input")}.`
-      : `At this length, that is so even without the ${name} on top.`;
-  }
-  const depth = closingDepth(layer, i);
+function depthFinding(stack) {
+  const {layer, topKind, band, i} = stack, depth = closingDepth(layer, i);
+  const without = `Without the ${topKind === "full" ? "full layer" : "SSM"} on top`;
+  if (topKind) return `${without}, it would be blind to ${band.length ? counted(sizeOf(band), "input") : "none"}.`;
   if (!depth) return "More layers would not help, because a window of 1 passes nothing on.";
-  const given = layer.stride ? `With a stride of ${count(layer.stride)}` : "At this length";
-  return `${given}, it takes ${counted(depth, "such layer")} to leave nothing blind.`;
+  const stride = layer.stride ? ` with a stride of ${count(layer.stride)}` : "";
+  return `To leave nothing blind ${forOutput(stack)}, it takes ${counted(depth, "window layer")}${stride}.`;
 }
 
-function modelFinding({name, advertised, settings: {window, sinks, depth}}) {
-  const opens = (window - 1) * depth + sinks + 2;
-  return `${name.split(",")[0]} was made for ${count(advertised)} tokens, and this band opens at ${count(opens)}.`;
+function modelFinding(button) {
+  const {window, sinks, depth, trained} = settingsOf(button), opens = (window - 1) * depth + sinks + 2;
+  return `${button.textContent.split(",")[0]} ${sinks ? `is given ${sinks} sinks` : "has no sinks"}. It was made for`
+    + ` ${count(trained)} tokens, and has a band once the context is ${count(opens)} tokens long.`;
 }
 
 function drawCone(figure, settings) {
@@ -133,12 +111,11 @@ function drawCone(figure, settings) {
   }
   drawStrip(sheet, x, stack);
 
-  const model = MODELS.find(model => isModel(model, settings));
-  const isShaded = figure.querySelector(".stride[fill-opacity^='0']");
+  const models = everyElement(".models button:not(:last-child)"), model = models.find(x => isModel(x, settings));
+  for (const button of models) button.ariaPressed = button === model;
   const isOnCone = (across, down) => across >= x.from && down <= y.from;
   return {
     finding: [...reachFinding(stack), model ? modelFinding(model) : depthFinding(stack)],
-    key: isShaded ? {...REACH_KEY, stride: "through the stride, paler where fewer tokens have a path"} : REACH_KEY,
     pick: (across, down) => isOnCone(across, down) ? {position: x.valueAt(across)} : {},
   };
 }

@@ -6,7 +6,7 @@ const MOST_EVEN = 128;  // a slider that goes past this has STOPS_A_DOUBLING sto
 const STOPS_A_DOUBLING = 8;
 const POSITION_STOPS = 512;
 const MOST_QUOTED = 60;  // characters of the reader's text in a notice
-const SIDEWAYS = 10;  // pixels that a finger must move across, before it is dragging and not scrolling
+const SIDEWAYS = 30, FLATNESS = 3;  // a finger is dragging once it has moved 30 pixels across, and a third of that up
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -40,7 +40,8 @@ function stopsOf(key, settings) {
 
 /** The value to use for what was typed, and a complaint if it is not what was asked for. */
 function readTyped(key, text, settings) {
-  const typed = typedNumber(text), {least, step} = SETTINGS[key];
+  // A field shows commas, and an edit in place leaves them anywhere. In 1,5k one may be a decimal point.
+  const typed = typedNumber(/[km.]/i.test(text) ? text : text.replaceAll(",", "")), {least, step} = SETTINGS[key];
   if (typed === null) {
     return {value: settings[key], complaint: `${quoted(text)} is not a whole number like 4096 or 128k.`};
   }
@@ -55,7 +56,12 @@ function numberControl(box, key, name, change) {
   const field = element("input", {type: "text", autocomplete: "off", spellcheck: false});
   const slider = element("input", {type: "range", ariaLabel: name});
   box.classList.add("number");
-  box.replaceChildren(element("label", {}, name, field), slider);
+  const track = element("div", {}, slider);  // on a touch screen it takes the slider's touches
+  box.replaceChildren(element("label", {}, name, field), track);
+  listenForPicks(track, x => {
+    slider.value = slider.max * x / track.offsetWidth;
+    slider.oninput();
+  });
   return settings => {
     const stops = stopsOf(key, settings), value = valueOf(key, settings);
     field.value = slider.ariaValueText = count(value);
@@ -97,25 +103,22 @@ function makeControl(box, change) {
   return (choices === ON_OFF ? switchControl : choiceControl)(box, key, box.textContent, change);
 }
 
-/** Call pick(x, y) on a click, a tap or a drag, and under a resting mouse if `hovers`. */
-function listenForPicks(svg, pick, hovers) {
-  let start = null;  // where the button or the finger went down
-  const pickAt = event => {
-    const {left, top} = svg.getBoundingClientRect();
-    pick(event.clientX - left, event.clientY - top);
+/** Call pick(x, y) on a click, a tap or a drag; never on a swipe that may be meant to scroll. */
+function listenForPicks(area, pick) {
+  let start, isDrag;  // where the finger went down, and whether it has gone clearly sideways since
+  const pickAt = ({target, clientX, clientY}) => {
+    const {left, top} = area.getBoundingClientRect();
+    if (target === area) pick(clientX - left, clientY - top);
   };
-  svg.classList.add("picks");
-  svg.onclick = pickAt;
-  svg.onpointerdown = event => {
-    start = {x: event.clientX, y: event.clientY, isDrag: event.pointerType === "mouse"};
-    svg.setPointerCapture(event.pointerId);
+  area.onclick = pickAt;
+  area.onpointerdown = event => {
+    [start, isDrag] = [event, event.pointerType === "mouse" && !event.button && event.target === area];
+    if (isDrag) area.setPointerCapture(event.pointerId);
   };
-  svg.onlostpointercapture = () => { start = null; };
-  svg.onpointermove = event => {
-    if (start) {
-      const across = Math.abs(event.clientX - start.x), along = Math.abs(event.clientY - start.y);
-      start.isDrag ||= across > SIDEWAYS && across > along;
-    }
-    if (start?.isDrag || (hovers && event.pointerType === "mouse")) pickAt(event);
-  };
+  area.onpointermove = event => isDrag && area.hasPointerCapture(event.pointerId) && pickAt(event);
+  area.addEventListener("touchmove", ({touches: [finger, second]}) => {
+    const across = Math.abs(finger.clientX - start.clientX), along = Math.abs(finger.clientY - start.clientY);
+    isDrag ||= !second && across > Math.max(SIDEWAYS, FLATNESS * along);
+    if (isDrag) pickAt(finger);
+  }, {passive: true});
 }

@@ -83,10 +83,6 @@ function layerPrice({w, sinks, stride}, n) {
 
 /** The same for a stack, given as pairs of a layer and how many of it there are. */
 function price(stack, n) {
-  const total = {scores: 0, cached: 0};
-  for (const [layer, times] of stack) {
-    total.scores += times * layerPrice(layer, n).scores;
-    total.cached += times * layerPrice(layer, n).cached;
-  }
-  return total;
+  const total = part => stack.reduce((sum, [layer, times]) => sum + times * layerPrice(layer, n)[part], 0);
+  return {scores: total("scores"), cached: total("cached")};
 }

@@ -8,14 +8,14 @@ const slowestAngle = position => position * 10000 ** (-62 / 64) * 180 / Math.PI;
 const ropeScale = ({rope, context, trained}) => rope === "on" ? Math.max(1, context / trained) : 1;
 
 function drawRope(figure, settings) {
-  const stack = stackOf(settings), {gaps, n, i} = stack, sheet = new Sheet(figure.querySelector("svg"));
+  const stack = windowsAlone(settings), {gaps, n, i} = stack, sheet = new Sheet(figure.querySelector("svg"));
   const divisor = ropeScale(settings), angle = slowestAngle(n / divisor), seen = slowestAngle(settings.trained);
   const x = stripScale(sheet, n), most = Math.max(slowestAngle(n), seen);
   const y = scale(0, most, sheet.height - STRIP_ROOM, LINE_HEIGHT + 10);
   sheet.polygons([[[x.from, y(0)], [x.to, y(0)], [x.to, y(seen)], [x.from, y(seen)]]], "pale full");
   sheet.yAxis(x, y, "the slowest angle", roundTicks(0, most, 4), value => `${count(value)}°`);
-  const labelY = seen > most / 2 ? y(seen) + 10 : y(seen) - 8;  // inside its area, if there is room
-  sheet.text("angles seen in training", x.from + 4, labelY, "finding full", "start");
+  const labelY = y(seen > most / 4 ? 0 : seen) - 9;  // inside its area, if there is room under the line
+  sheet.text("angles seen in training", x.to - 4, labelY, "finding full", "end");
   if (divisor > 1) sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n))]], "thin dotted soft");
   sheet.line([[x.from, y(0)], [x.to, y(angle)]], "thick ink angle");
   drawStrip(sheet, x, stack);
@@ -24,5 +24,5 @@ function drawRope(figure, settings) {
   let angles = `Unscaled, the angle reaches ${rounded(angle)}°, past ${training}.`;
   if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so the angle stays within ${training}.`;
   if (n <= settings.trained) angles = "The context is within the trained length, so there is nothing to scale.";
-  return {finding: [`Scaled or not, output ${count(i)} ${blindText(gaps, i)}.`, angles]};
+  return {finding: [`Scaled or not, output ${count(i)}${aloneText(settings)} ${blindText(gaps, i)}.`, angles]};
 }

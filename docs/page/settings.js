@@ -13,10 +13,10 @@ const SETTINGS = {
   "toy-input": {start: 6, least: 0, most: OUTPUT},
   "toy-ahead": {start: "off", choices: ON_OFF},
   context: {start: 256, least: 16, most: MOST_TOKENS},
-  window: {start: 8, least: 1, most: 2 ** 16},
+  window: {start: 8, least: 1, most: MOST_TOKENS},
   sinks: {start: 4, least: 0, most: 64},
   depth: {start: 8, least: 1, most: 128},
-  stride: {start: 0, least: 0, most: 4096},
+  stride: {start: 0, least: 0, most: MOST_TOKENS},
   position: {start: null, least: 0},  // null is the last token, whatever the context
   top: {start: "none", choices: {none: "none", full: "full", "ssm(0.9)": "SSM, 0.9", "ssm(0.99)": "SSM, 0.99"}},
   needle: {start: 30, least: 0, most: DATA.needle.context - 1},
@@ -46,10 +46,8 @@ function changed(settings, changes) {
   return next;
 }
 
-function fragmentOf(settings) {
-  const unusual = Object.entries(settings).filter(([key, value]) => value !== DEFAULTS[key]);
-  return `#${unusual.map(pair => pair.join("=")).join("&")}`;
-}
+const differing = (settings, from) => Object.keys(settings).filter(key => settings[key] !== from[key]);
+const fragmentOf = settings => `#${differing(settings, DEFAULTS).map(key => `${key}=${settings[key]}`).join("&")}`;
 
 /** The settings in an address. If any part is spoiled: the defaults, and that part. */
 function readFragment(fragment) {
@@ -74,3 +72,5 @@ function stackOf(settings) {
   const band = blindSpans(layer, depth, i);  // of the window layers, before any top layer
   return {layer, depth, topKind, n, i, band, gaps: topKind ? [] : band};
 }
+
+const windowsAlone = settings => stackOf({...settings, stride: 0, top: "none"});

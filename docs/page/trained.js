@@ -35,7 +35,7 @@ function drawNeedle(figure, {needle}) {
     sheet.line([[x(needle), y(0)], [x(needle), y(1)]], "thin ink");
     sheet.dot(x(needle), y(accuracy[needle]), 4, "ink");
     sheet.text("chance", x.to - 3, y(chance) - 8, "soft", "end");
-    sheet.text(`With ${name}: right ${percent(accuracy[needle])}`, x.from, y(1) - 11, `finding ${kind}`, "start");
+    sheet.text(`With ${name}: ${percent(accuracy[needle])} correct`, x.from, y(1) - 11, `finding ${kind}`, "start");
   });
   sheet.xAxis(x, floor, "the needle’s position");
 
@@ -51,17 +51,17 @@ function drawNeedle(figure, {needle}) {
   return {
     finding: [
       holds(band, needle)
-        ? `At ${needle} the needle is in the band, and four windows can only guess:`
-          + ` they score ${windows.right}, where chance is one in ${1 / chance}.`
-        : `At ${needle} the needle has a path through four windows, and they score ${windows.right}.`,
-      `The score is ${series(others.map(({name, right}) => `${right} with ${name}`))}.`,
+        ? `At position ${needle} the needle is in the band, so four windows can only guess, one time in ${1 / chance}.`
+        : `At position ${needle} the needle has a path through four windows.`,
+      `Their answers are correct ${windows.right} of the time.`,
+      `That share is ${series(others.map(({name, right}) => `${right} with ${name}`))}.`,
     ],
     pick: across => ({needle: x.valueAt(across)}),
   };
 }
 
 function drawLoss(figure, {keys, keep, streamed}) {
-  const {tokens, full} = DATA.loss, sheet = new Sheet(figure.querySelector("svg"));
+  const {tokens, full, model} = DATA.loss, sheet = new Sheet(figure.querySelector("svg"));
   const aboveFull = curve => curve.map((loss, k) => loss - full[k]);
   const curves = {sink: aboveFull(DATA.loss.sinks[keys]), window: aboveFull(DATA.loss.window[keys])};
   const [chosen, other] = keep === "on" ? ["sink", "window"] : ["window", "sink"];
@@ -69,25 +69,24 @@ function drawLoss(figure, {keys, keep, streamed}) {
 
   const x = scale(0, tokens.at(-1), 34, sheet.width - 6);
   const y = scale(Math.min(0, ...all), 1.2 * Math.max(...all), sheet.height - AXIS_HEIGHT, LINE_HEIGHT + 6);
-  sheet.yAxis(x, y, "loss above full attention", roundTicks(0, y.hi, 5));
+  sheet.yAxis(x, y, `${model.split("/")[1]}: loss above full attention`, roundTicks(0, y.hi, 5));
   sheet.xAxis(x, y.from, "tokens so far");
   sheet.line([[x(keys), y.from], [x(keys), y.to]], "thin dotted soft");
-  sheet.text("the first token leaves the window", x(keys) + 5, y.to + 8, "finding ink", "start");
+  sheet.text("the cache is full", x(keys) + 5, y.to + 8, "finding ink", "start");
   const pointsOf = kind => steps(curves[kind].slice(0, bins), k => x(tokens[k - 1] ?? 0), y);
   sheet.polygons([areaUnder(pointsOf(chosen), y(0))], `pale ${chosen}`);
   sheet.line(pointsOf(chosen), `thick ${chosen}`);
   sheet.line(pointsOf(other), other);
 
   const late = kind => curves[kind].filter((_, k) => k < bins && tokens[k] > keys);
-  const mean = kind => twoDecimals(late(kind).reduce((sum, loss) => sum + loss) / late(kind).length);
+  const mean = kind => late(kind).reduce((sum, loss) => sum + loss) / late(kind).length;
+  const above = kind => `${Math.abs(mean(kind)).toFixed(2)} ${mean(kind) < 0 ? "below" : "above"}`;
   const names = {sink: "With the sinks", window: "Without the sinks"};
   return {
     finding: streamed <= keys ? [`All ${count(streamed)} tokens still fit in the cache, so nothing is lost yet.`] : [
-      `${names[chosen]}, the loss is ${mean(chosen)} above full attention,`
-        + ` on average from the cache filling up to token ${count(streamed)}.`,
-      `${names[other]} and with as many keys, it is ${mean(other)} above.`,
+      `${names[chosen]}, the mean loss from token ${keys} to ${count(streamed)} is ${above(chosen)} full attention’s.`,
+      `${names[other]} and with as many keys, it is ${above(other)}.`,
     ],
-    key: {window: `a window of ${keys} alone`, sink: `four sinks and a window of ${keys - 4}`},
     pick: across => ({streamed: x.valueAt(across)}),
   };
 }
@@ -123,7 +122,6 @@ function drawRetrieval(figure, {pairs, place}) {
         + ` the streaming model finds it ${percent(streaming.accuracy[k])} of the time.`,
       `With full attention, the model finds it ${percent(full.accuracy[k])} of the time.`,
     ],
-    key: {full: "full attention", window: "four sinks and a window of 32", blind: "blind when streaming"},
     pick: across => ({place: nearestIndex(positions, x.valueAt(across)) + 1}),
   };
 }

@@ -31,7 +31,6 @@ function drawWhy(figure, settings) {
         ? `Input ${input} reaches it along the thick path.`
         : `Input ${input} gets no farther than token ${farthest}.`,
     ],
-    key: {window: "window", sink: "sinks", full: "a sink reads ahead", blind: "no path to the output"},
     pick: at => ({"toy-input": x.valueAt(at)}),
   };
 }
@@ -50,9 +49,11 @@ function drawArrows({sheet, x, y, radius}, arrows, style) {
   sheet.polygons(heads, style);
 }
 
-/** Every arrow, and strongly those that lie on a path to the output. */
+/** The arrows, and strongly those on a path to the output. A fan in every layer would hide the rest. */
 function drawReads(grid, net, sources) {
-  const pairs = range(net.depth).flatMap(row => range(TOKENS ** 2, k => [row, k % TOKENS, Math.floor(k / TOKENS)]));
+  const isNear = (j, i) => Math.abs(i - j) < Math.max(net.w, TOY_SINKS);
+  const pairs = range(net.depth).flatMap(row => range(TOKENS ** 2, k => [row, k % TOKENS, Math.floor(k / TOKENS)]))
+    .filter(([row, j, i]) => row === 0 || isNear(j, i) || (row === net.depth - 1 && i === OUTPUT));
   const isOnPath = ([row, , i]) => sources[row + 1][i];
   for (const [kind, strength] of [["sink", "faint"], ["full", "faint"], ["window", ""]]) {
     const arrows = pairs.filter(([, j, i]) => arrowKind(net, i, j) === kind);
@@ -63,8 +64,7 @@ function drawReads(grid, net, sources) {
 
 function drawTokens({sheet, x, y, radius}, sources) {
   sources.forEach((row, level) => row.forEach((isSource, j) => {
-    const kind = j < TOY_SINKS ? "sink" : "window";
-    sheet.dot(x(j), y(level), radius, `token ${isSource ? kind : "blind"}`);
+    sheet.dot(x(j), y(level), radius, `token ${!isSource ? "blind" : j < TOY_SINKS ? "sink" : "window"}`);
   }));
 }
 

@@ -5,10 +5,7 @@ const MOST_SPANS = 4;  // intervals that are written out; of more, the middle on
 const UNITS = {"": 1, k: 2 ** 10, m: 2 ** 20};
 
 const count = new Intl.NumberFormat("en", {maximumFractionDigits: 6}).format;
-const rounded = x => count(x < 100 ? Number(x.toPrecision(3)) : Math.round(x));
-const twoDecimals = new Intl.NumberFormat("en", {
-  minimumFractionDigits: 2, maximumFractionDigits: 2, signDisplay: "negative",
-}).format;
+const rounded = x => count(x >= 100 ? Math.round(x) : Number(x.toPrecision(Math.abs(x - 1) < 0.005 ? 7 : 3)));
 const series = items => new Intl.ListFormat("en-GB").format(items);
 const counted = (n, one, many = `${one}s`) => `${count(n)} ${n === 1 ? one : many}`;
 
@@ -36,6 +33,9 @@ function spansText(spans) {
 }
 
 const inputsText = spans => `${sizeOf(spans) === 1 ? "input" : "inputs"} ${spansText(spans)}`;
+
+/** What a claim about the output holds for: a pinned one says nothing of the length. */
+const forOutput = ({n, i}) => i === n - 1 ? "at this length" : `for output ${count(i)}`;
 
 /** What follows "Output 255", given the intervals that it is blind to. */
 function blindText(gaps, i) {

@@ -92,7 +92,7 @@ def random_links(count, seed=0):
             "needle": int(rng.integers(128)),
             "keys": int(rng.choice([32, 128, 512])),
             "keep": str(rng.choice(["on", "off"])),
-            "streamed": 64 * int(rng.integers(1, 33)),
+            "streamed": 32 * int(rng.integers(1, 65)),
             "pairs": int(rng.choice([40, 160])),
             "place": int(rng.integers(1, 10)),
         }

@@ -20,6 +20,7 @@ from peers.tests.page.reader import (
     random_links,
     settings,
     ticks,
+    type_in,
     visit,
 )
 
@@ -48,7 +49,46 @@ def says_blind_to(sentence, blind):
     return found == ([size(blind), *in_words(blind)] if len(blind) else [])
 
 
-def test_the_band_the_support_and_the_closing_depth_are_the_packages(page):
+def decimals(text):
+    return [float(x.replace(",", "")) for x in re.findall(r"\d[\d,]*(?:\.\d+)?", text)]
+
+
+def check_claims(link, said):
+    """What the captions on closing the band say, against the package."""
+    n, i, stack = link["context"], link["position"], stack_of(link)
+    below = stack[: link["depth"]]
+    windows = [replace(layer, stride=None) for layer in below]
+    band, plain = blind_spans(below, n, i), blind_spans(windows, n, i)
+    everything = "".join("".join(sentences) for sentences in said.values())
+    assert ("at this length" if i < n - 1 else "for output") not in everything, link
+    assert {int(x.replace(",", "")) for x in re.findall(r"for output ([\d,]+)", everything)} <= {i}
+
+    for figure in ("decay", "prices"):
+        assert ("windows leave nothing blind" in said[figure][0]) == (not len(plain)), link
+        assert ("stride closes" in said[figure][0]) == (len(plain) > 0 == len(band)), link
+    if link["top"] != "none":
+        assert numbers(said["sizes"][-1]) == [size(band)] * bool(len(band)), link
+
+    def times(layers, base=windows, more=1):
+        return pytest.approx(plan.price(layers, more * n)[0] / plan.price(base, n)[0], rel=0.005)
+
+    if len(band):
+        assert numbers(said["decay"][0])[0] == band[0, 0], link
+        assert decimals(said["prices"][0]) == [times([*below, bb.Full()])], link
+        assert numbers(said["prices"][1]) == [i, size(band)], link
+    if link["stride"]:
+        assert decimals(said["prices"][-1]) == [times(below)], link
+    full = [bb.Full()] * link["depth"]
+    assert decimals(said["wall"][1]) == [times(stack, stack, 2), times(full, full, 2)], link
+
+    scaled = link["rope"] == "on" and n > link["trained"]
+    assert ("divided" in said["rope"][1]) == scaled, link
+    if scaled:
+        divisor = decimals(said["rope"][1])[0]
+        assert 1 < divisor == pytest.approx(n / link["trained"], rel=0.005), link
+
+
+def test_the_band_the_support_and_every_claim_on_closing_are_the_packages(page):
     open_bands = 0
     for link in random_links(150):
         visit(page, link)
@@ -56,16 +96,21 @@ def test_the_band_the_support_and_the_closing_depth_are_the_packages(page):
         blind = blind_spans(stack, n, i)
         open_bands += bool(len(blind))
         assert json.loads(page.evaluate("JSON.stringify(stackOf(settings).gaps)")) == blind.tolist()
-        for figure in ("sizes", "closing", "rope"):
+        for figure in ("sizes", "closing"):
             assert numbers(said[figure][0])[0] == i and says_blind_to(said[figure][0], blind), link
         if len(blind):
             assert numbers(said["sizes"][1]) == in_words(bb.reach(stack, n, i)), link
         if link["top"] == "none":
             depth = plan.closing_depth(stack[:1], i)
-            assert numbers(said["sizes"][-1].partition("it takes")[2]) == ([depth] if depth else [])
+            takes = numbers(said["sizes"][-1].partition("it takes")[2])
+            assert takes == ([depth, link["stride"]][: 1 + bool(link["stride"])] if depth else [])
 
-        plain = blind_spans([replace(stack[0], stride=None)] * link["depth"], n, i)
-        assert says_blind_to(said["formula"][0], plain), link
+        windows = [replace(stack[0], stride=None)] * link["depth"]
+        plain = blind_spans(windows, n, i)
+        for figure in ("formula", "rope"):
+            assert numbers(said[figure][0])[0] == i and says_blind_to(said[figure][0], plain), link
+            assert ("windows alone" in said[figure][0]) == (stack != windows), link
+        check_claims(link, said)
         assert numbers(page.inner_text(".working tr:last-child"))[-1] == size(plain), link
     assert open_bands > 40
 
@@ -103,7 +148,10 @@ def test_the_first_figure_is_the_packages_in_every_row(page):
         arrows = page.eval_on_selector_all(
             "#why .filled:not(.crisp)", "x => x.map(y => y.outerHTML)"
         )
-        assert "".join(arrows).count("Z") == depth * mask.sum()
+        near = mask & (abs(q - kv) < max(link["toy-window"], 2))
+        layers = [mask, *[near] * (depth - 2), near | (mask & (q == 19))][:depth]
+        assert "".join(arrows).count("Z") == np.sum(layers)  # one fan, and the output's own arrows
+        assert "followed input" in page.inner_text("#why .key")
 
 
 def test_letting_the_sinks_read_ahead_removes_the_band(page):
@@ -125,7 +173,7 @@ def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys)
         visit(page, link)
         said, now = findings(page), settings(page)
         found = json.loads(answer(page, reachable, capsys, "--json"))
-        n, i = found["context"], found["position"]
+        n = found["context"]
         assert bb.parse(found["stack"]) == stack_of(now) and n == now["context"]
         assert says_blind_to(said["sizes"][0], np.reshape(found["depths"][0]["blind"], (-1, 2)))
 
@@ -137,22 +185,46 @@ def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys)
         names = {"none": "Your", "depth": "More", "window": "A wider", "full": "One full"}
         names |= {"ssm": "One SSM", "all_full": "Full"}
         for way, bill in found["ways"].items():
-            (cells,) = [x for name, x in shown.items() if name.startswith(names[way])]
-            assert cells == ([[bill["scores"]], [bill["cached"]]] if bill else [[], []]), link
+            cells = [x for name, x in shown.items() if name.startswith(names[way])]
+            assert cells == ([[[bill["scores"]], [bill["cached"]]]] if bill else []), link
         costs = plan.price(stack_of(now), n)[0], found["ways"]["all_full"]["scores"]
         assert numbers(said["wall"][0]) == [n, costs[0], now["depth"], costs[1]], link
         if not found["blind"]:
             continue
 
-        assert numbers(rows[2][0]) == [found["closing_window"]]
-        strided = [bb.Window(now["window"], now["sinks"], numbers(rows[3][0])[0])] * now["depth"]
-        assert bb.reach(strided, n, i) == [(0, i)]
-        assert shown[rows[3][0]] == [[x] for x in plan.price(strided, n)]
-        ratio = float(rows[-1][1].split()[-1].replace(",", ""))
-        assert ratio == pytest.approx(costs[1] / found["ways"]["none"]["scores"], rel=0.005)
+        wider, strided = (
+            next(x for x in shown if x.startswith(y)) for y in ("A wider", "A stride")
+        )
+        assert numbers(wider) == [found["closing_window"]]
+        _, _, *flags = shlex.split(page.inner_text("#commands").splitlines()[2])
+        assert reachable.main([*flags, "--no-measure", "--json"]) == 0
+        checked = json.loads(capsys.readouterr().out)
+        layers = bb.parse(checked["stack"])
+        assert [layers[0].stride] == numbers(strided) and checked["depths"][0]["blind"] == []
+        assert shown[strided] == [[x] for x in plan.price(layers, n)]
+        assert "steps" in next(cells[1] for cells in rows if cells[0].startswith("One SSM"))
+        alone = plan.price([replace(x, stride=None) for x in layers], n)[0]
+        assert decimals(rows[-1][1])[-1] == pytest.approx(costs[1] / alone, rel=0.005)
         printed = re.search(r"weight, ([\d.]+)\^.* (\S+)\n", answer(page, closure, capsys))
         assert printed[1] == ("0.99" if now["top"] == "ssm(0.99)" else "0.9")
         assert re.search(rf" {printed[2]} with a decay of {printed[1]}\b", said["decay"][0]), link
+
+
+def test_what_a_model_is_advised_fits_its_control_and_every_command_runs_as_shown(page, capsys):
+    for button in page.locator(".models button").all():
+        for key, row in (("stride", "A stride of"), ("window", "A wider window")):
+            button.click()
+            (advised,) = numbers(page.locator("#prices th", has_text=row).inner_text())
+            type_in(page, "closing" if key == "stride" else "prices", key, str(advised))
+            assert settings(page)[key] == advised and "every earlier" in findings(page)["sizes"][0]
+        button.click()
+        shown = [
+            *page.inner_text("#commands").splitlines(),
+            *page.locator("code").all_text_contents(),
+        ]
+        for line in shown:
+            _, name, *flags = shlex.split(line)
+            assert {"reachable.py": reachable, "closure.py": closure}[name].main(flags) == 0, line
 
 
 def test_a_weight_that_rounds_up_carries_into_its_exponent(page):
@@ -174,10 +246,11 @@ def test_the_strip_is_painted_where_the_package_says(page):
         link |= {"context": n, "position": link["position"] % n, "stride": link["stride"] % 20}
         link |= {"depth": 1 + link["depth"] % 5, "window": 1 + link["window"] % 5}
         visit(page, link)
-        expected = np.zeros(n)
-        for lo, hi in bb.reach(stack_of(link), n, link["position"]):
-            expected[lo : hi + 1] = 1
-        for figure in ("sizes", "closing", "rope"):
+        alone = link | {"stride": 0, "top": "none"}
+        for figure, drawn in {"sizes": link, "closing": link, "rope": alone}.items():
+            expected = np.zeros(n)
+            for lo, hi in bb.reach(stack_of(drawn), n, link["position"]):
+                expected[lo : hi + 1] = 1
             xs = ticks(page, figure)(np.arange(n)).tolist()
             assert page.evaluate(STRIP, [figure, xs]) == expected.tolist(), link
 
@@ -215,7 +288,9 @@ def test_the_models_are_those_in_the_docs_streamed_until_they_have_a_band(page):
         layers = bb.parse(stack.strip("`"))
         assert stack_of(settings(page)) == ([bb.Window(2044, 4)] * 80 if streamed else layers)
         band, _, about = findings(page)["sizes"]
-        assert f"for {advertised} tokens" in about and f"at {opens[bool(streamed)]}." in about
+        assert (
+            f"for {advertised} tokens" in about and f"{opens[bool(streamed)]} tokens long" in about
+        )
         assert "a band" in band and button.get_attribute("aria-pressed") == "true"
     small.click()
     assert "Output 255 is blind to a band of 195" in findings(page)["sizes"][0]
@@ -255,8 +330,18 @@ def test_the_measured_figures_say_what_is_in_the_data(page):
         late = [link["keys"] < x <= link["streamed"] for x in loss["tokens"]]
         kinds = ["sinks", "window"][:: 1 if link["keep"] == "on" else -1] if any(late) else []
         above = [np.subtract(loss[x][str(link["keys"])], loss["full"])[late].mean() for x in kinds]
-        shown = [float(x) for x in re.findall(r"-?\d\.\d\d", "".join(said["loss"]))]
+        words = re.findall(r"(\d\.\d\d) (above|below)", "".join(said["loss"]))
+        shown = [float(x) * (1 if side == "above" else -1) for x, side in words]
         assert shown == pytest.approx(above, abs=0.0051), link
+
+
+def test_the_loss_is_level_until_the_cache_is_full_and_names_its_model(page):
+    loss = measurements()["loss"]
+    for keys in loss["sinks"]:
+        before = loss["tokens"].index(int(keys)) + 1
+        for kind in ("sinks", "window"):
+            assert loss[kind][keys][:before] == pytest.approx(loss["full"][:before], abs=0.0011)
+    assert "SmolLM2" in page.text_content("#loss svg")
 
 
 def test_the_loss_jumps_at_its_mark_and_retrieval_has_no_slopes(page):
@@ -266,8 +351,8 @@ def test_the_loss_jumps_at_its_mark_and_retrieval_has_no_slopes(page):
         return [np.array([point.split(",") for point in x.split("L")], float) for x in lines]
 
     (curve,), (mark,) = paths("#loss .line.window"), paths("#loss .dotted")
-    rises = -np.diff(curve[:, 1])
-    assert curve[rises.argmax(), 0] == mark[0, 0] and rises.max() > 100
+    raised = curve[curve[:, 1] < curve[0, 1] - 1]
+    assert raised[0, 0] == mark[0, 0] and np.ptp(curve[:, 1]) > 100
     assert mark[0, 0] == pytest.approx(ticks(page, "loss")(512), abs=1)
     assert all(np.ptp(line, axis=0).min() == 0 for line in paths("#retrieval .line"))
     assert page.locator("#retrieval circle").count() == 2 * 9

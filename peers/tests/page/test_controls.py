@@ -1,11 +1,13 @@
 """Controls, links, touch, and what a screen reader hears."""
 
+import math
 import re
 
 import pytest
 
 from blindband.read.text import typed_number
 from peers.tests.page.reader import (
+    URL,
     control,
     findings,
     random_links,
@@ -95,6 +97,9 @@ def test_a_number_is_read_as_the_flags_read_it(page):
     [
         ("context", "256k", 2**18, ""),
         ("window", "8,193", 8193, ""),
+        ("context", "4,0960", 40960, ""),
+        ("context", "4,09", 409, ""),
+        ("context", "1,5k", 256, "not a whole number"),
         ("position", "-2", 254, ""),
         ("context", "2M", 2**20, "16 to 1,048,576"),
         ("depth", "0", 1, "1 to 128"),
@@ -118,16 +123,85 @@ def test_a_picked_output_says_that_it_is_pinned_and_can_follow_again(page):
     cone.click(position={"x": x, "y": 100})
     type_in(page, "sizes", "context", "1000")
     for figure, said in findings(page).items():
-        if "utput 20 " in said[0] or "nothing blind" in said[0]:
+        if "utput 20" in "".join(said):
             assert "Unpin the output from 20" in page.inner_text(f"#{figure}")
-    page.click("#sizes .resets button")
+    page.click("#sizes .resets button:visible")
     assert "Output 999 is blind" in findings(page)["sizes"][0]
-    assert not page.locator(".resets button").count()
+    assert not page.locator(".resets button:visible").count()
 
 
-def test_pointing_follows_an_input_and_the_needle_can_be_dragged(page):
-    page.hover("#why svg", position={"x": ticks(page, "why")(13), "y": 200})
+def test_pointing_changes_only_the_highlight_and_a_click_follows_the_input(page):
+    visit(page, "depth=0")
+    field, at = control(page, "why", "toy-depth", "text"), {"x": ticks(page, "why")(13), "y": 200}
+    field.fill("7")
+    before = settings(page), page.url, page.inner_text("#notice"), results(page)
+    page.hover("#why svg", position=at)
     assert "Input 13 reaches" in findings(page)["why"][2]
+    page.mouse.move(5, 300)
+    page.wait_for_timeout(200)  # longer than the address waits
+    assert (settings(page), page.url, page.inner_text("#notice"), results(page)) == before
+    assert field.input_value() == "7" and page.is_visible("#notice")
+    page.click("#why svg", position=at)
+    assert settings(page)["toy-input"] == 13
+
+
+@pytest.mark.parametrize("device", ["page", "phone"])
+def test_a_button_acts_on_its_first_press_and_keeps_a_number_that_was_being_typed(request, device):
+    page = request.getfixturevalue(device)
+    for figure, key in (("sizes", "position"), ("formula", "stride"), ("prices", "top")):
+        visit(page, "position=100&stride=64&top=full")
+        control(page, figure, "context", "text").fill("1M")
+        button = page.locator(f"#{figure} [data-resets={key}]")
+        button.tap() if device == "phone" else button.click(delay=50)
+        assert settings(page)[key] in (None, 0, "none") and settings(page)["context"] == 2**20
+
+
+def test_a_model_says_what_it_sets_outside_its_figure(page):
+    page.get_by_text("Mistral 7B v0.1").click()
+    assert "sinks to 0" in page.inner_text("#notice")
+    assert "has no sinks" in findings(page)["sizes"][-1]
+
+
+def is_in_view(page, element):
+    box = element.bounding_box()
+    return box["y"] >= -1 and box["y"] + box["height"] <= page.viewport_size["height"] + 1
+
+
+def test_tab_brings_a_controls_whole_figure_into_view(phone):
+    seen = set()
+    for _ in range(phone.locator("input, button:visible, summary").count()):
+        phone.keyboard.press("Tab")
+        if figure := phone.evaluate("document.activeElement.closest('figure')?.id"):
+            assert is_in_view(phone, phone.locator(f"#{figure}")), figure
+            seen.add(figure)
+    assert seen == set(findings(phone))
+
+
+def test_a_link_to_a_section_goes_there_and_changes_nothing(page):
+    type_in(page, "sizes", "depth", "3")
+    for figure in findings(page):
+        visit(page, figure)
+        assert is_in_view(page, page.locator(f"#{figure}")) and not page.is_visible("#notice")
+    assert settings(page)["depth"] == 3
+
+
+@pytest.mark.parametrize(
+    ("link", "figure", "said"),
+    [
+        ("sizes", "sizes", ""),
+        ("stride=64&top=full", "closing", "sets the stride to 64 and the top layer to full."),
+        ("context=4096&position=9", "sizes", "sets the context to 4,096 and the output to 9."),
+        ("keys=32", "loss", "sets the keys kept to 32."),
+    ],
+)
+def test_a_shared_link_says_what_it_sets_and_opens_at_that_figure(phone, link, figure, said):
+    phone.goto("about:blank")
+    phone.goto(f"{URL}#{link}")
+    assert is_in_view(phone, phone.locator(f"#{figure} svg"))
+    assert phone.is_visible("#notice") == bool(said) and said in phone.inner_text("#notice")
+
+
+def test_the_needle_can_be_dragged(page):
     page.hover("#needle svg", position={"x": ticks(page, "needle")(30), "y": 27})
     page.mouse.down()
     box = page.locator("#needle svg").bounding_box()
@@ -137,13 +211,16 @@ def test_pointing_follows_an_input_and_the_needle_can_be_dragged(page):
     assert settings(page)["needle"] == 110
 
 
-def swipe(phone, target, across, down):
+def swipe(phone, target, across, down, arc=0):
     target.evaluate("x => x.scrollIntoView({block: 'center'})")
     box, before = target.bounding_box(), phone.evaluate("scrollY")
     x, y = box["x"] + box["width"] / 3, box["y"] + box["height"] / 2
     session = phone.context.new_cdp_session(phone)
     for kind, share in [("touchStart", 0), *(("touchMove", k / 10) for k in range(1, 11))]:
-        point = {"x": x + across * share, "y": y + down * share}
+        point = {
+            "x": x + across * share + arc * math.sin(math.pi * share),
+            "y": y + down * share**2,
+        }
         session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
     phone.wait_for_timeout(100)  # the finger rests, so that the page does not fling
     session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
@@ -152,9 +229,11 @@ def swipe(phone, target, across, down):
 
 def test_a_swipe_up_only_scrolls_and_a_swipe_across_drags(phone):
     before = settings(phone)
-    for picture in phone.locator("svg").all():
-        assert swipe(phone, picture, 15, -100) > 50 and settings(phone) == before
-    assert swipe(phone, phone.locator("#needle svg"), 150, 5) == 0
+    for target in phone.locator("svg.picks, #formula [type=range]").all():
+        assert swipe(phone, target, 15, -150, arc=30) > 50 and settings(phone) == before
+    assert swipe(phone, control(phone, "formula", "depth"), 80, 2) == 0
+    assert settings(phone)["depth"] > 90
+    assert swipe(phone, phone.locator("#needle svg"), 150, 2) == 0
     assert settings(phone)["needle"] > 80
 
 
@@ -173,7 +252,7 @@ def test_released_links_keep_their_settings_and_their_defaults(page):
         visit(page, link)
         found = settings(page)
         assert all(str(found[key]) == str(x) for key, x in (RELEASED | link).items()), link
-        assert not page.is_visible("#notice")
+        assert not re.search("defaults|undefined", page.inner_text("#notice"))
 
 
 def test_a_spoiled_link_gives_the_defaults_and_a_message_in_view_that_stays_text(page):

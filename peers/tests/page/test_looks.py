@@ -42,6 +42,14 @@ def test_numbers_are_written_one_way(page):
             assert re.fullmatch(r"\d{1,3}(,\d{3})*(\.\d{1,6})?|\d\.\d\de[-+]\d\d+", number), link
 
 
+def test_a_weight_is_never_broken_across_two_lines(phone):
+    lines = "x => x.map(y => y.getClientRects().length)"
+    for link in random_links(30, seed=6):
+        visit(phone, link)
+        weights = re.findall(r"e-\d+", phone.inner_text("#decay figcaption"))
+        assert phone.eval_on_selector_all("#decay data", lines) == [1] * len(weights)
+
+
 def test_it_follows_the_windows_width_and_dark_mode(page):
     colour = "x => getComputedStyle(x).fill"
     light = page.eval_on_selector("#why .token", colour)
@@ -65,14 +73,14 @@ def test_firefox_draws_the_first_figure_and_the_last(tmp_path):
     picture = tmp_path / "page.png"
     flags = ["--headless", "--offline", "--profile", tmp_path, "--window-size=1100"]
     subprocess.run(
-        [path, *flags, "--screenshot", picture, f"{URL}#top=ssm(0.9)"],
+        [path, *flags, "--screenshot", picture, URL],
         env=os.environ | {"HOME": str(tmp_path)},
         capture_output=True,
         check=True,
         timeout=120,
     )
     pixels = (255 * imread(picture)[..., :3]).round()
-    sinks, ssm = ((pixels == colour).all(axis=2) for colour in ([168, 93, 0], [199, 44, 82]))
+    sinks, band = ((pixels == colour).all(axis=2) for colour in ([168, 93, 0], [196, 193, 185]))
     assert sinks[:700].sum() > 500  # dots, which are far more than the word "sinks"
-    strips = (ssm.sum(axis=1) > 400).nonzero()[0]
+    strips = (band.sum(axis=1) > 400).nonzero()[0]
     assert strips[-1] > 0.85 * len(pixels)  # RoPE's strip, which is drawn last of all
