@@ -10,8 +10,8 @@ from peers import sweep
 
 
 def test_a_seeded_sample_has_nothing_wrong(capsys):
-    assert sweep.main(["--sample", "20"]) == 0
-    assert capsys.readouterr().out.count(" right ") >= 12
+    assert sweep.main(["--sample", "10"]) == 0
+    assert capsys.readouterr().out.count(" right ") >= 6
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ class KernelAudit:
             self.zeros.faults()
             or counted_twice(self.box, self.keys, self.bias)
             or self.sources.foreign_values()
-            or self.sources.unread_q_or_k(self.bias)
+            or self.sources.unread_queries(self.bias)
             or self.sources.misplaced_keys()
             or self.sources.masked_keys()
             or self.sources.foreign_queries()

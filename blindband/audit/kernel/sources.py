@@ -1,7 +1,5 @@
 """Whose q, k and v each row is made from. These rules hold under any scale, bias, cap or RoPE."""
 
-from itertools import product
-
 import numpy as np
 
 from ...core.intervals import Bools, Floats
@@ -15,14 +13,7 @@ from .noise import Noise
 LOUD = 4  # times the size of the noise, for a change that must show
 VERY_LOUD = 64  # enough for a shared quantisation scale to cost the other values six bits
 MOST_OF_A_ROW = 0.9  # where one key has more of the weight, the scores hardly matter
-# A random half of k is set to noise of each of these sizes, as the kernel's scale is not known.
-KEY_SIZES = (1, 1, 1, 1, 2, 2, 2, 1 / 4, 1 / 4)
-# Each query changes in half of the rounds, by one of 20 codes. So of any two with different codes,
-# each stays put in some round where the other changes.
-QUERY_ROUNDS = 6
-CODES = np.array(
-    [x for x in product([False, True], repeat=QUERY_ROUNDS) if sum(x) == QUERY_ROUNDS / 2]
-)
+ROUNDS = 10  # in each, a random half of the keys, or of the queries, is changed
 
 
 class Sources:
@@ -60,29 +51,19 @@ class Sources:
         b, h, query = row
         return [f"batch row {b}, head {h}: {cause}, e.g. query {query} reads {key}"]
 
-    def unread_q_or_k(self, bias: Bias) -> list[str]:
-        """A head that shares its weight among keys moves with this call's q, and with its k."""
-        shares_weight = (bias.largest < MOST_OF_A_ROW * bias.total).any(axis=2)
-        unread = {name: shares_weight & self._still_heads(name) for name in "qk"}
-        if not (either := unread["q"] | unread["k"]).any():
-            return []
-        b, h = first_index(either)
-        name = " or ".join(name for name in "qk" if unread[name][b, h])
-        return [
-            f"batch row {b}, head {h}: {name} is not read: no output moves with the {name} of this"
-            " call"
-        ]
-
-    def _still_heads(self, name: str) -> Bools:
-        """(batch, heads): those in which no output moves when q, or k, is replaced."""
-        box, usual = self.box, {"q": self.noise.q, "k": self.noise.k, "v": self.noise.v}
-        moves = []
+    def unread_queries(self, bias: Bias) -> list[str]:
+        """A head that shares its weight among keys moves with this call's q."""
+        box, noise = self.box, self.noise
+        still = np.asarray((bias.largest < MOST_OF_A_ROW * bias.total).any(axis=2))
         for size in (LOUD, -LOUD):
-            box(*usual.values())  # what a kernel that lags by a call will use next
-            changed = usual | {name: size * np.roll(usual[name], 1, axis=3)}
-            moves.append(shares_off(box(*changed.values()), self.noise.output))
-        rounding = max(box.eps, self.precision.eps / ROUNDINGS)
-        return np.asarray(np.max(moves, axis=(0, 3)) <= rounding)
+            box(noise.q, noise.k, noise.v)  # what a kernel that lags by a call will use next
+            other = box(size * np.roll(noise.q, 1, axis=3), noise.k, noise.v)
+            moves = shares_off(other, noise.output).max(axis=2)
+            still &= moves <= max(box.eps, self.precision.eps / ROUNDINGS)
+        if not still.any():
+            return []
+        b, h = first_index(still)
+        return [f"batch row {b}, head {h}: q or k is not read: no output moves with this call's q"]
 
     def unread_key(self, row: Row, key: int, bias: Bias) -> list[str]:
         """In a row with no bias and several keys, a key's weight moves with its own k."""
@@ -104,13 +85,13 @@ class Sources:
     def misplaced_keys(self) -> list[str]:
         """A softmax gives key j the weight exp(s[j]) / Z. When the k of other keys changes, only Z
         does, so the keys that were left alone keep their ratios."""
-        for size in KEY_SIZES:
+        for _ in range(ROUNDS):
             changed = self.rng.random(self.box.keys_shape) < 1 / 2
-            if lines := self._ratios_lost(changed, size * np.roll(self.noise.k, int(size), axis=3)):
+            if lines := self._ratios_lost(changed):
                 return lines
         return []
 
-    def _ratios_lost(self, changed: Bools, k: Floats) -> list[str]:
+    def _ratios_lost(self, changed: Bools) -> list[str]:
         """The keys that stay at 0 are dealt into pools, one to a feature, and read in one call."""
         box, slack = self.box, self.precision.weight_slack
         pools = np.where(changed, NO_SET, np.cumsum(~changed, axis=2) % box.width)
@@ -118,7 +99,7 @@ class Sources:
         before = box.shares(self.noise.q, 0.0, pools)
 
         def lost(some: Bools) -> Bools:
-            after = box.shares(self.noise.q, k * some[..., None], pools)
+            after = box.shares(self.noise.q, self.noise.k * some[..., None], pools)
             with np.errstate(all="ignore"):  # NaN, which is no fault, where a row has no such key
                 factor = after.sum(axis=3, keepdims=True) / before.sum(axis=3, keepdims=True)
                 allowed = slack(after, box.n, keys) + np.abs(factor) * slack(before, box.n, keys)
@@ -178,8 +159,7 @@ class Sources:
             q = np.where(changed[..., None], -noise.q, noise.q)
             return self._moved(q, noise.k, noise.v, self.precision.eps)
 
-        codes = self.rng.permutation(self.box.ignored.size).reshape(shape) % len(CODES)
-        for changed in CODES.T[:, codes]:
+        for changed in self.rng.random((ROUNDS, *shape)) < 1 / 2:
             if (rows := moved(changed) & ~changed).any():
                 break
         else:

@@ -1,4 +1,4 @@
-"""Kinds of fault from public bug reports, written after the audit and run against it unchanged.
+"""Kinds of fault from public bug reports, written after the audit's checks.
 
 Each is rewritten here in NumPy from its report's description. The numbers are issues and pull
 requests on GitHub. Run as `python -m blindband.tests.audit.campaign --reported`.

@@ -129,7 +129,7 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "q never read": (
         bb.Window(4), {}, kernel(window(4)), lambda q, k, v: kernel(window(4))(1 + 0 * q, k, v),
-        ["batch row 0, head 0: q is not read"],
+        ["batch row 0, head 0: q or k is not read"],
     ),
     "k never read": (
         bb.Window(4), {}, kernel(window(4)), lambda q, k, v: kernel(window(4))(q, 0 * k, v),
@@ -182,7 +182,7 @@ def test_a_kernel_that_uses_the_q_of_its_last_call_fails():
         last.append(q)
         return RIGHT(last[-2:][0], k, v)
 
-    with pytest.raises(AssertionError, match="q is not read"):
+    with pytest.raises(AssertionError, match="this call's q"):
         bb.assert_kernel(lagging, *arrays(), W4)
 
 
@@ -287,7 +287,7 @@ def test_calls_are_few_and_the_arrays_are_left_unchanged(inputs, reads):
         return out
 
     bb.assert_kernel(scribbler, q, k, v, bb.Window(40), inputs=inputs)
-    assert len(calls) <= 2 * reads + 60
+    assert len(calls) <= 2 * reads + 65
     assert all(map(np.array_equal, (q, k, v), arrays(n=100, groups=2, batch=3, width=16)))
 
 

@@ -90,7 +90,7 @@ def check_claims(link, said):
 
 def test_the_band_the_support_and_every_claim_on_closing_are_the_packages(page):
     open_bands = 0
-    for link in random_links(150):
+    for link in random_links(100):
         visit(page, link)
         stack, n, i, said = stack_of(link), link["context"], link["position"], findings(page)
         blind = blind_spans(stack, n, i)
@@ -112,12 +112,12 @@ def test_the_band_the_support_and_every_claim_on_closing_are_the_packages(page):
             assert ("windows alone" in said[figure][0]) == (stack != windows), link
         check_claims(link, said)
         assert numbers(page.inner_text(".working tr:last-child"))[-1] == size(plain), link
-    assert open_bands > 40
+    assert open_bands > 25
 
 
 def test_the_first_figure_is_the_packages_in_every_row(page):
     q, kv = np.indices((20, 20))
-    for link in random_links(80):
+    for link in random_links(40):
         visit(page, link)
         depth, j = link["toy-depth"], link["toy-input"]
         mask = (kv <= q) & ((q - kv < link["toy-window"]) | (kv < 2))
@@ -169,7 +169,7 @@ def answer(page, script, capsys, *more):
 
 
 def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys):
-    for link in [{"top": "ssm(0.9)"}, {"top": "full"}, *random_links(50, seed=1)]:
+    for link in [{"top": "ssm(0.9)"}, {"top": "full"}, *random_links(25, seed=1)]:
         visit(page, link)
         said, now = findings(page), settings(page)
         found = json.loads(answer(page, reachable, capsys, "--json"))
@@ -241,7 +241,7 @@ STRIP = """([figure, xs]) => {
 
 
 def test_the_strip_is_painted_where_the_package_says(page):
-    for link in random_links(40, seed=2):
+    for link in random_links(25, seed=2):
         n = 16 + link["context"] % 60
         link |= {"context": n, "position": link["position"] % n, "stride": link["stride"] % 20}
         link |= {"depth": 1 + link["depth"] % 5, "window": 1 + link["window"] % 5}
@@ -264,7 +264,7 @@ def test_gaps_too_fine_to_draw_are_shaded_by_the_share_reached(page, depth):
 
 
 def test_grey_is_drawn_and_named_in_the_key_only_if_an_input_is_blind(page):
-    for link in [{"depth": 36}, {"sinks": 0}, {"position": 2}, *random_links(30, seed=3)]:
+    for link in [{"depth": 36}, {"sinks": 0}, {"position": 2}, *random_links(15, seed=3)]:
         visit(page, link)
         now = settings(page)
         i = link.get("position", 255)

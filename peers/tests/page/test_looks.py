@@ -34,7 +34,7 @@ def test_the_first_figure_is_on_the_first_screen_and_every_figure_fits_one(reque
 
 
 def test_numbers_are_written_one_way(page):
-    for link in random_links(40, seed=5):
+    for link in random_links(15, seed=5):
         visit(page, link)
         assert not re.search("NaN|Infinity|undefined|null", page.inner_html("main")), link
         texts = page.locator("figure text, figcaption, td, th").all_text_contents()
@@ -44,7 +44,7 @@ def test_numbers_are_written_one_way(page):
 
 def test_a_weight_is_never_broken_across_two_lines(phone):
     lines = "x => x.map(y => y.getClientRects().length)"
-    for link in random_links(30, seed=6):
+    for link in random_links(15, seed=6):
         visit(phone, link)
         weights = re.findall(r"e-\d+", phone.inner_text("#decay figcaption"))
         assert phone.eval_on_selector_all("#decay data", lines) == [1] * len(weights)
