@@ -37,8 +37,8 @@ def test_a_text_that_is_too_short_is_refused(tmp_path, capsys):
 def test_loss_parts_from_full_attention_only_once_the_cache_is_full():
     found = streamed.loss(figures.GPT2, n=192, passages=1, sizes=[64])
     full, sinks, alone = found["full"], found["sinks"][64], found["window"][64]
-    assert [sinks[0], alone[0]] == pytest.approx([full[0]] * 2, rel=1e-5)
-    assert alone[2] > sinks[2] + 1
+    assert [*sinks[:2], *alone[:2]] == pytest.approx([*full[:2]] * 2, rel=1e-5)
+    assert alone[4] > sinks[4] + 1
 
 
 def test_a_packed_question_gets_the_answer_that_it_would_get_alone():
