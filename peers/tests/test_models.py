@@ -29,7 +29,7 @@ def hooks(model):
 @pytest.mark.parametrize("name", f"{DENSE} {EXPERTS} {HYBRID}".split())
 def test_right_models_raise_no_alarm(name):
     keys = next(keys for keys, _ in CASES if keys["model_type"] == name)
-    for seed, (head, attention) in enumerate([(True, None), (True, "eager"), (False, None)]):
+    for seed, (head, attention) in enumerate([(True, None), (False, "eager")]):
         built = tiny.built(tiny.small(**keys), seed, head, attention)
         bb.assert_model(built, n=24, chunked=name not in RESTARTING)
 

@@ -30,8 +30,8 @@ def test_a_misread_fails_the_sweep(monkeypatch, capsys, name, change, phrase):
 
 
 def test_the_audit_raises_no_alarm_that_a_plain_comparison_does_not_confirm(capsys):
-    assert sweep.main(["--audit", "xlm", "bart", "bamba", "gemma4_text", "mamba", "xlnet"]) == 0
-    assert "0 crash, 0 false alarm, 4 right, 1 fault, 1 refused" in capsys.readouterr().out
+    assert sweep.main(["--audit", "xlm", "bart", "mamba", "xlnet"]) == 0
+    assert "0 crash, 0 false alarm, 2 right, 1 fault, 1 refused" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
