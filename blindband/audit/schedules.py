@@ -58,7 +58,7 @@ def mixed_sizes(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
             yield tuple(map(Call, sizes))
     rng = np.random.default_rng(0)
     for number in range(RANDOM_SCHEDULES):
-        start = int(rng.choice([0, *cuts])) if number % 2 else 0
+        start = int(rng.choice([0, *cuts])) if number % 2 else 0  # every other one has a prompt
         steps = np.minimum(rng.geometric(1 / 3, RANDOM_CALLS), longest)  # 3 tokens on average
         ends = np.unique(np.minimum(start + steps.cumsum(), n))
         yield in_pieces(start, longest) + tuple(map(Call, np.diff([start, *ends]).tolist()))

@@ -75,9 +75,10 @@ def say_band(report: Report, q: Question, curves: Curves, band: Spans) -> None:
     for name, (exact, measured) in curves.items():
         report.say(f"{name:<10} {strip(exact, q.i, measured)}")
         if measured:
-            values = measured.within(band)
+            fields = band_fields(measured, band)
+            ends = fields["band_min"], fields["band_max"]
             may_underflow = measured is not as_it_is and len(measured.underflow) > 0
-            rows.append([name, *(strength(x, may_underflow) for x in (values.min(), values.max()))])
+            rows.append([name, *(strength(x, may_underflow) for x in ends)])
     report.say("", *table(rows))
 
 

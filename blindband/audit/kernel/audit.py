@@ -148,6 +148,8 @@ class KernelAudit:
         if not (lines := self._differences(reference, measured.in_16_bits().coarser(times))):
             return
         title = "on random q, k and v, the kernel differs from the reference"
+        if measured == measured.in_16_bits():
+            raise failure([title, *lines])
         if faults := self._differences(reference, measured.coarser(times)):
             raise failure([title, *faults])
         self.notes.append(paragraph([title, *lines, "that may be rounding, to under 16 bits"]))

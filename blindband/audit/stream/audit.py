@@ -83,6 +83,14 @@ def assert_stream(
         warnings.warn(caveat, stacklevel=2)
 
 
+def _baseline_text(stream: Stream) -> str:
+    if len(stream.baseline) == 1:
+        return "fed in one call"
+    if stream.unit == 1:
+        return "fed a token at a time"
+    return f"fed {stream.unit} tokens at a time"
+
+
 class StreamAudit:
     def __init__(self, stream: Stream, stack: Sequence[Layer], atol: float | None) -> None:
         self.stream = stream
@@ -91,9 +99,7 @@ class StreamAudit:
         self.places = places_to_try(stream.n, stack)
         self.schedules = stream.schedules(self.places)
         self.caveats: list[str] = []
-        self.fed = f"fed {'in one call' if len(stream.baseline) == 1 else 'a token at a time'}"
-        if len(stream.baseline) > 1 and stream.unit > 1:
-            self.fed = f"fed {stream.unit} tokens at a time"
+        self.fed = _baseline_text(stream)
 
         self.right = self._run_baseline()
         if len(self.right) < 2 or (stack and len(self.right) != stream.n):
@@ -154,7 +160,8 @@ class StreamAudit:
 
     def _has_a_trend(self, runs: list[Floats]) -> bool:
         """As x is run again and again, a leftover state settles or drifts. Noise has no order."""
-        *earlier, last = (np.nan_to_num(run[: min(map(len, runs))]) for run in runs)
+        rows = min(map(len, runs))
+        *earlier, last = (np.nan_to_num(run[:rows]) for run in runs)
         distances = [
             np.linalg.norm(run - last) if self._rerun_difference(run, last) else 0.0
             for run in earlier

@@ -305,7 +305,7 @@ def test_a_leftover_that_only_other_tokens_show_is_found():
 def test_noise_under_one_schedule_does_not_replace_the_difference_that_was_found():
     def step(x, state):
         outputs, new = scan()(x, state)
-        return outputs + (state is not None) * DROPOUT.random(), new
+        return (outputs if state is None else outputs + DROPOUT.random()), new
 
     with pytest.raises(AssertionError, match="is off by"):
         bb.assert_stream(step, noise(), "ssm")
@@ -345,7 +345,8 @@ def test_a_call_may_return_fewer_or_more_rows_than_it_was_given():
 def test_rows_that_one_schedule_never_returns_get_a_warning():
     def step(x, start):
         end = (start or 0) + len(x)
-        return x[: len(x) - (end == 20 and len(x) == 1)], end
+        is_dropped = end == 20 and len(x) == 1
+        return (x[:0] if is_dropped else x), end
 
     with pytest.warns(UserWarning, match="19 rows in all, but 20 when fed in one call"):
         bb.assert_stream(step, noise())

@@ -40,7 +40,8 @@ def test_every_line_on_reach_equals_boolean_products_on_random_stacks(printed):
         picture = "".join("#" if part.all() else "/" if part.any() else "." for part in parts)
         marks |= set(picture)
         closed = printed(f"closure.py {flags}")
-        assert strips(out) == [picture] and strips(closed) == [picture] * (not reached.all())
+        assert strips(out) == [picture]
+        assert strips(closed) == ([] if reached.all() else [picture])
         assert re.search(rf"\nas it is +{(~reached).sum()} ", closed)
         assert f"support {spans(reached)} by" in out
         width = f", width {(~reached).sum()}" if not reached.all() else ""

@@ -67,7 +67,7 @@ def check_claims(link, said):
         assert ("windows leave nothing blind" in said[figure][0]) == (not len(plain)), link
         assert ("stride closes" in said[figure][0]) == (len(plain) > 0 == len(band)), link
     if link["top"] != "none":
-        assert numbers(said["sizes"][-1]) == [size(band)] * bool(len(band)), link
+        assert numbers(said["sizes"][-1]) == ([size(band)] if len(band) else []), link
 
     def times(layers, base=windows, more=1):
         return pytest.approx(plan.price(layers, more * n)[0] / plan.price(base, n)[0], rel=0.005)
@@ -103,7 +103,8 @@ def test_the_band_the_support_and_every_claim_on_closing_are_the_packages(page):
         if link["top"] == "none":
             depth = plan.closing_depth(stack[:1], i)
             takes = numbers(said["sizes"][-1].partition("it takes")[2])
-            assert takes == ([depth, link["stride"]][: 1 + bool(link["stride"])] if depth else [])
+            stride = [link["stride"]] if link["stride"] else []
+            assert takes == ([depth, *stride] if depth else [])
 
         windows = [replace(stack[0], stride=None)] * link["depth"]
         plain = blind_spans(windows, n, i)
