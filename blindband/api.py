@@ -1,6 +1,6 @@
 """What a caller can ask of a stack. Arguments are checked here, and core/ answers."""
 
-from .core import cost, exact, lifetime, measure, model
+from .core import cost, exact, lifetime, measure, tiled_jacobian
 from .core.intervals import Floats
 from .core.layers import Mask
 from .core.stacks import context_and_position
@@ -22,8 +22,8 @@ def influence(
     n, i = context_and_position(layers, context, position)
     cost.check_size(layers, n)
     measure.check_options(seed, rope)
-    x, weights = model.draw(len(layers), n, seed)
-    return model.frobenius(n, *model.jacobian(layers, x, weights, i, rope))
+    x, weights = tiled_jacobian.draw(len(layers), n, seed)
+    return tiled_jacobian.frobenius(n, *tiled_jacobian.jacobian(layers, x, weights, i, rope))
 
 
 def lost_at(stack: StackLike, token: int) -> int | None:

@@ -24,7 +24,7 @@ import numpy as np
 import torch
 
 import blindband as bb
-from blindband.core.model import draw
+from blindband.core.tiled_jacobian import draw
 from peers import twins
 
 W, SINKS, DEPTH = 64, 4, 8

@@ -15,7 +15,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
 from blindband.core.layers import Causal
-from blindband.read.text import stack_text
+from blindband.describe import stack_text
 from peers import needle, pretrained, streamed
 from peers.masked import load
 

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
 from blindband.cli import plot
 from blindband.core.intervals import Floats
-from blindband.read.text import spans_text
+from blindband.describe import spans_text
 
 N, CLASSES, FILLERS, WIDTH, HEADS = 128, 8, 8, 32, 2
 STEPS, BATCH, RATE, TRIALS = 400, 64, 1e-2, 64

@@ -19,7 +19,7 @@ from blindband.core.lifetime import replay
 from blindband.core.limits import whole_number
 from blindband.core.measure import Measured, distance_99, verdict
 from blindband.core.stacks import sinks
-from blindband.read.text import spans_text, stack_text
+from blindband.describe import spans_text, stack_text
 from peers.masked import load, outputs
 
 PROSE = Path(__file__).with_name("prose.txt")

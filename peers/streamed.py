@@ -11,7 +11,7 @@ import torch
 
 import blindband as bb
 from blindband.core.intervals import Floats
-from blindband.read.text import stack_text
+from blindband.describe import stack_text
 from peers.masked import load, outputs
 
 SINKS, PLACES = 4, 9

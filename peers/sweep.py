@@ -31,7 +31,7 @@ import blindband as bb
 from blindband.core.exact import support
 from blindband.core.intervals import holds, runs
 from blindband.core.layers import Causal
-from blindband.read.text import spans_text, stack_text
+from blindband.describe import spans_text, stack_text
 from peers import tiny
 from peers.tiny import Keys
 

@@ -1,6 +1,6 @@
 """blindband's measured model, written again for PyTorch and JAX, with gradients by autodiff.
 
-Each `*_influence` takes the inputs and weights of `blindband.core.model.draw` and looks at the last
+Each `*_influence` takes the inputs and weights of `tiled_jacobian.draw` and looks at the last
 output. None of them uses blindband's masks or arithmetic.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from blindband.core.intervals import Bools, Floats
-from blindband.core.model import EPS, D
+from blindband.core.tiled_jacobian import EPS, D
 
 jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
 

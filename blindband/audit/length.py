@@ -10,7 +10,7 @@ from ..core.layers import Layer, Mask
 from ..core.limits import MAX_CONTEXT, MAX_SCATTERED
 from ..core.plan import least
 from ..core.stacks import all_to_all, scattered, sinks
-from ..read.text import stack_text
+from ..describe import stack_text
 
 
 def _size_shows(stack: Sequence[Layer], layer: Layer, n: int) -> bool:

@@ -7,15 +7,15 @@ from ..core.arrays import Array
 from ..core.intervals import Ints
 from ..core.layers import Full, Layer
 from ..core.stacks import all_to_all, context_and_position
+from ..describe import counted, stack_text
 from ..read.arguments import StackLike, layers_of
-from ..read.text import counted, stack_text
 from .blackbox import BlackBox, Function
 from .fading import compare
 from .inputs import holds_ids, positions_to_try
 from .length import hidden_layers
+from .messages import behaviour_lines, failure, fault_lines
 from .pairs import Found, expected_pairs
 from .segments import places
-from .words import behaviour_lines, failure, fault_lines
 
 ATTEMPTS = 4  # inputs tried before a pair is called missing
 # Extra moves are faint if they are under both of these.

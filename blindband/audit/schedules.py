@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.intervals import Bools, Floats, Ints, runs
-from ..read.text import counted, spans_text
+from ..describe import counted, spans_text
 from .precision import BFLOAT16, sizes_of
 
 MOST_CALLS = 256  # a schedule with more than these stops short of the sequence's end

@@ -10,9 +10,10 @@ from ..core.exact import support
 from ..core.intervals import Spans, complement, size
 from ..core.layers import SSM, TINY, Causal, Full
 from ..core.measure import Measured
-from ..read.text import spans_text, stack_text
-from . import decay, flags, plot, slow
+from ..describe import spans_text, stack_text
+from . import decay, flags, plot
 from .display import legend, strip, table
+from .measuring import measurement, worth_measuring
 from .question import Question, question
 from .report import Report, note, run
 
@@ -36,10 +37,10 @@ def experiment(args: Namespace, report: Report) -> None:
     topped: Topped = {"none": stack, "full": [*stack, Full()], "ssm": [*stack, ssm]}
     names = {"none": "as it is", "full": "+ full", "ssm": f"+ {stack_text([ssm])}"}
 
-    measuring = slow.worth_measuring(args, q, list(topped.values()))
+    measuring = worth_measuring(args, q, list(topped.values()))
     curves: Curves = {}
     for top, layers in topped.items():
-        measured = slow.measurement(args, q, report, names[top], layers) if measuring else None
+        measured = measurement(args, q, report, names[top], layers) if measuring else None
         curves[names[top]] = support(layers, q.n, q.i, report.progress), measured
     text, band = stack_text(stack), complement(curves[names["none"]][0], q.i)
 
@@ -96,10 +97,20 @@ def strength(value: float, may_underflow: bool) -> str:
     return "underflow" if may_underflow and value < TINY else f"{value:.2e}"
 
 
+def search_depth(report: Report, stack: Sequence[Causal], i: int) -> tuple[int | None, bool]:
+    """The closing depth, and whether the search came to an answer."""
+    report.progress("searching for the closing depth")
+    try:
+        return plan.closing_depth(stack, i), True
+    except plan.Unsettled:
+        note("the closing depth is unknown: these chunk sizes took the search past its limit")
+        return None, False
+
+
 def compare_ways(report: Report, q: Question, topped: Topped, width: int) -> None:
     """Each way to close a band of that width, and its price."""
     stack = topped["none"]
-    depth, settled = slow.search_depth(report, stack, q.i)
+    depth, settled = search_depth(report, stack, q.i)
     w = plan.closing_window(stack, q.i)
     report.data.update(closing_depth=depth, closing_window=w)
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.exact import support
 from ..core.intervals import Spans, complement
 from ..core.layers import TINY, Causal
-from ..read.text import spans_text
+from ..describe import spans_text
 from .display import power, table
 from .question import Question
 from .report import Report

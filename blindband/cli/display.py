@@ -8,7 +8,7 @@ import numpy as np
 from ..core.intervals import Bools, Ints, Spans, complement, size
 from ..core.layers import TINY
 from ..core.measure import NEAR_UNDERFLOW, Measured, distance_99
-from ..read.text import spans_text
+from ..describe import spans_text
 
 CELLS = 64
 SHADES = "123456789"

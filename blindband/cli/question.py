@@ -11,7 +11,7 @@ from ..core.layers import Causal, Window
 from ..core.limits import MAX_DEPTH, whole_number
 from ..core.measure import check_options
 from ..read.config import max_context, read_config
-from ..read.source import Advice, gguf_call
+from ..read.loading import Advice, gguf_call
 from ..read.text import parse
 from . import plot
 from .report import note

@@ -15,9 +15,11 @@ from ..core.intervals import Spans, complement, size
 from ..core.layers import Causal, Window
 from ..core.limits import MAX_CONTEXT, MAX_SCATTERED
 from ..core.measure import Measured, distance_99
-from ..read.text import counted, spans_text, stack_text
-from . import decay, flags, plot, slow
+from ..describe import counted, spans_text, stack_text
+from . import decay, flags, plot
+from .closure import search_depth
 from .display import legend, profile, sink_share, strip, table
+from .measuring import measurement, worth_measuring
 from .question import Question, question
 from .report import Report, run
 
@@ -31,7 +33,7 @@ def experiment(args: Namespace, report: Report) -> None:
     deepest = q.stack[: max(q.depths)]
     # This can be refused, so it comes before anything slow.
     lost = None if args.token is None else lifetime.lost_at(deepest, args.token)
-    measuring = slow.worth_measuring(args, q, [q.stack[:depth] for depth in q.depths])
+    measuring = worth_measuring(args, q, [q.stack[:depth] for depth in q.depths])
     text = stack_text(q.stack)
     report.data.update(context=q.n, position=q.i, stack=text, depths=[])
     report.say(f"{text}, context {q.n:,}: which inputs can reach output {q.i}?")
@@ -41,7 +43,7 @@ def experiment(args: Namespace, report: Report) -> None:
     for depth in q.depths:
         name, stack = f"depth {depth}", q.stack[:depth]
         exact = support(stack, q.n, q.i, report.progress)
-        measured = slow.measurement(args, q, report, name, stack) if measuring else None
+        measured = measurement(args, q, report, name, stack) if measuring else None
         say_depth(report, q, stack, exact, measured)
         report.data["depths"].append(depth_fields(q, stack, exact, measured))
         curves[name] = exact, measured
@@ -156,7 +158,7 @@ def say_longer_contexts(report: Report, q: Question, stack: list[Causal], exact:
 
 def say_more_depth(report: Report, q: Question, stack: list[Causal], exact: Spans) -> None:
     """Hold the context, and add depth."""
-    depth, settled = slow.search_depth(report, stack, q.i)
+    depth, settled = search_depth(report, stack, q.i)
     report.data["closing_depth"] = depth
     if size(exact) <= q.i and settled:
         fate = f"vanishes at depth {depth:,}" if depth else "stays at every depth"

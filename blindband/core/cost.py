@@ -8,7 +8,7 @@ import numpy as np
 from .intervals import size, span
 from .layers import Attention, Layer
 from .limits import whole_number
-from .model import TILE
+from .tiled_jacobian import TILE
 
 # The largest measurement: each of these is a few GB, or many minutes.
 MAX_POSITIONS = 2**21

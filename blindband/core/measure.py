@@ -6,7 +6,7 @@ from numbers import Real
 
 import numpy as np
 
-from . import model
+from . import tiled_jacobian
 from .exact import support
 from .intervals import Floats, Spans, holds, runs, union
 from .layers import TINY, Layer
@@ -46,9 +46,9 @@ def measure(
     progress: Progress = unwatched,
 ) -> Measured:
     """Compute the Jacobian of output i, and hold it against the exact route."""
-    x, weights = model.draw(len(stack), n, seed)
-    gradients = model.gradients(stack, x, weights, i, rope, progress)
-    return verdict((model.frobenius(n, rows, g) for rows, g in gradients), stack, n, i)
+    x, weights = tiled_jacobian.draw(len(stack), n, seed)
+    gradients = tiled_jacobian.gradients(stack, x, weights, i, rope, progress)
+    return verdict((tiled_jacobian.frobenius(n, rows, g) for rows, g in gradients), stack, n, i)
 
 
 def safe_from_underflow(layer: Layer, above: Floats) -> Spans:

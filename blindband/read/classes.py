@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from . import signs
-from .families import CLASS_PREFIXES
 from .keys import Config, Keys, TwoSided
+from .known_families import CLASS_PREFIXES
 
 # What follows a family's name in its classes, in lower case: its body, or any head on that body.
 BODY_OR_HEAD = r"(text)?(for(?!causallm.).+|((with)?lmhead|doubleheads)?model|decoder)"

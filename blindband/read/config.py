@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from ..core.layers import Causal, Conv
 from . import classes, signs
-from .families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
-from .family import Family
+from .family_fields import Family
 from .keys import Config, Keys, TwoSided
+from .known_families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
+from .loading import IN_PYTHON, Advice, ConfigObject, Source, load
 from .rules import CHUNK, WINDOW, Kinds
-from .source import IN_PYTHON, Advice, ConfigObject, Source, load
-from .unknown import WINDOW_KEYS, guessed_family
+from .unknown_family import WINDOW_KEYS, guessed_family
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 SIZE_KEYS = (*WINDOW_KEYS, "attention_chunk_size")

@@ -1,20 +1,17 @@
-"""Stack text, such as `(window(1024)*5, full)*10`: read into layers, and written back."""
+"""Stack text, such as `(window(1024)*5, full)*10`, read into layers."""
 
 import ast
 import re
-from collections.abc import Sequence
 from dataclasses import fields
 from fractions import Fraction
 from typing import get_args
 
-from ..core.intervals import Spans
-from ..core.layers import Causal, Layer, Mask
+from ..core.layers import Causal
 from ..core.limits import MAX_DEPTH, whole_number
 
 KINDS = {kind.__name__.lower(): kind for kind in get_args(Causal)}
 MAX_TEXT = 500_000  # room for the deepest stack, with every layer spelled out
 MAX_DIGITS = 100  # no number in range is longer, and converting a long one is slow
-MAX_SPANS = 4  # intervals that are written out; of more, the middle ones are counted
 EXAMPLE = "as in 'window(8)*4, full'"
 UNITS = {"": 1, "k": 2**10, "m": 2**20}
 
@@ -93,51 +90,3 @@ def _value(node: ast.expr) -> object:
         case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))):
             return -number
     raise ValueError(f"stack text: expected a number, not {ast.unparse(node)!r:.60}")
-
-
-def _word(layer: Layer) -> str:
-    if isinstance(layer, Mask):
-        return "mask"
-    args = [
-        f"{field.name}={value}" if place else str(value)
-        for place, field in enumerate(fields(layer))
-        if (value := getattr(layer, field.name)) != field.default
-    ]
-    return type(layer).__name__.lower() + (f"({', '.join(args)})" if args else "")
-
-
-def _widest_repeat(line: str, at: int) -> tuple[int, int]:
-    """Of the repeats that start here, the one that covers most: its unit's length and its count."""
-    length, times = 1, 1
-    again = line.find(line[at], at + 1)
-    while 0 < again <= (len(line) + at) // 2:
-        period, count = again - at, 1
-        while line.startswith(line[at:again], at + count * period):
-            count += 1
-        if count > 1 and count * period > length * times:
-            length, times = period, count
-        again = line.find(line[at], again + 1)
-    return length, times
-
-
-def stack_text(stack: Sequence[Layer]) -> str:
-    """The stack as text, with its repeats folded."""
-    letters = {layer: chr(code) for code, layer in enumerate(set(stack))}
-    line = "".join(letters[layer] for layer in stack)  # a letter a layer, for quick comparing
-    parts, at = [], 0
-    while at < len(line):
-        length, times = _widest_repeat(line, at)
-        unit = _word(stack[at]) if length == 1 else f"({stack_text(stack[at : at + length])})"
-        parts.append(unit if times == 1 else f"{unit}*{times}")
-        at += length * times
-    return ", ".join(parts)
-
-
-def spans_text(spans: Spans) -> str:
-    if len(spans) <= MAX_SPANS:
-        return " ".join(f"[{lo}, {hi}]" for lo, hi in spans) or "nothing"
-    return f"{spans_text(spans[:2])} ... {len(spans) - 3:,} more ... {spans_text(spans[-1:])}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

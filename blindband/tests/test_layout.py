@@ -8,7 +8,8 @@ import pytest
 
 from blindband.tests.pages import ROOT
 
-MAY_IMPORT = {"core": set(), "read": {"core"}, "audit": {"read", "core"}, "cli": {"read", "core"}}
+BELOW = {"describe", "read", "core"}
+MAY_IMPORT = {"core": set(), "read": {"core"}, "audit": BELOW, "cli": BELOW}
 LESSON = ["reachable.py", "closure.py", "test_blindband.py", "requirements.txt"]
 
 

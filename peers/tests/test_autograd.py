@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import blindband as bb
-from blindband.core import model
+from blindband.core import tiled_jacobian
 from blindband.tests import oracle
 from peers import twins
 
@@ -31,9 +31,9 @@ def mixer(layer, n, rope):
 def test_every_jacobian_entry_equals_autograd(seed, rope):
     rng, n = np.random.default_rng(seed), 300
     stack = oracle.random_stack(rng, n) if seed else [bb.Window(8, sinks=4)] * 8
-    x, weights = model.draw(len(stack), n, seed)
+    x, weights = tiled_jacobian.draw(len(stack), n, seed)
     expected = twins.torch_jacobian(x, weights, [mixer(layer, n, rope) for layer in stack], 280)
-    rows, g = model.jacobian(stack, x, weights, 280, rope)
+    rows, g = tiled_jacobian.jacobian(stack, x, weights, 280, rope)
     assert rows.tolist() == np.flatnonzero(expected.any(axis=(1, 2))).tolist()
     np.testing.assert_allclose(g, expected[rows], rtol=0, atol=1e-10)
 
@@ -42,5 +42,5 @@ def test_every_jacobian_entry_equals_autograd(seed, rope):
     "peer", [twins.dense_influence, twins.blocked_influence, twins.jax_influence]
 )
 def test_the_benchmarks_peers_compute_the_same_influence(peer):
-    theirs = peer(*model.draw(3, 128, seed=0), 16, 4)()
+    theirs = peer(*tiled_jacobian.draw(3, 128, seed=0), 16, 4)()
     np.testing.assert_allclose(bb.influence([bb.Window(16, 4)] * 3, 128), theirs, rtol=1e-10)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from blindband.read import families
+from blindband.read import known_families
 from blindband.read.rules import all_full, full_every
 from peers import sweep
 
@@ -25,7 +25,9 @@ def test_a_seeded_sample_has_nothing_wrong(capsys):
     ],
 )
 def test_a_misread_fails_the_sweep(monkeypatch, capsys, name, change, phrase):
-    monkeypatch.setitem(families.FAMILIES, name, replace(families.FAMILIES[name], **change))
+    monkeypatch.setitem(
+        known_families.FAMILIES, name, replace(known_families.FAMILIES[name], **change)
+    )
     assert sweep.main([name]) == 1 and phrase in capsys.readouterr().out
 
 

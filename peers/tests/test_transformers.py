@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import blindband as bb
-from blindband.read.families import FAMILIES
+from blindband.read.known_families import FAMILIES
 from blindband.tests.read.configs import CASES
 from peers import sweep, tiny
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.intervals import Floats, Ints, runs
-from ...read.text import spans_text
+from ...describe import spans_text
 from ..precision import ROUNDINGS, Precision, shares_off
 from .allowed import Allowed
 from .blame import Row, first_index

@@ -4,8 +4,8 @@ With a one-hot v, a kernel's output is its weights. They are read a block of key
 block is kept. The checks that can name a cause come first:
 
     at k = 0    a weight is zero just where the layer masks its key       zeros.py, bias.py
-    on noise    each row is made from its own q, and its own keys         sources.py
-                the caller's arrays give what copies of them give         given.py
+    on noise    each row is made from its own q, and its own keys         dependence.py
+                the caller's arrays give what copies of them give         layout.py
                 the outputs and weights equal an independent answer       answer.py
 """
 
@@ -19,17 +19,17 @@ import numpy as np
 from ...core.arrays import Array
 from ...core.intervals import Ints
 from ...core.layers import Attention
+from ...describe import stack_text
 from ...read.arguments import StackLike, layers_of
-from ...read.text import stack_text
+from ..messages import failure, paragraph
 from ..precision import FLOAT32, ROUNDINGS, Precision
-from ..words import failure, paragraph
 from .allowed import Allowed
 from .answer import Plain, Reference, fitting_scale, output_lines, worst_weight
 from .bias import Bias, counted_twice
 from .calls import Kernel, KernelFunction
-from .given import layout_faults, reads_nan
+from .dependence import LOUD, Sources
+from .layout import layout_faults, reads_nan
 from .noise import Noise, draw_noise, measured_precision, score_spread
-from .sources import LOUD, Sources
 from .zeros import Zeros
 
 FEWEST_QUERIES = 256  # that are compared with plain attention, where inputs= asks for a sample

@@ -6,7 +6,7 @@ With no bias a row's weights are level, and under ALiBi their logs lie on a fall
 import numpy as np
 
 from ...core.intervals import Bools, Floats, Ints, runs
-from ...read.text import spans_text
+from ...describe import spans_text
 from ..precision import ROUNDINGS, Precision
 from .calls import Head, Kernel
 

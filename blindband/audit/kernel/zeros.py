@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...core.intervals import Bools, Floats, Ints
+from ..messages import READS, behaviour_lines, fault_lines
 from ..pairs import Expected, Found
 from ..precision import BFLOAT16, ROUNDINGS
-from ..words import READS, behaviour_lines, fault_lines
 from .allowed import Allowed
 from .bias import Bias
 from .blame import first_index

@@ -14,8 +14,9 @@ from ...core.layers import Layer
 from ...core.stacks import context_and_position
 from ...read.arguments import StackLike, layers_of
 from ...read.config import read_config
-from ...read.source import IN_PYTHON
+from ...read.loading import IN_PYTHON
 from ..inputs import check_atol
+from ..messages import failure
 from ..precision import FLOAT32, allowed_differences
 from ..schedules import (
     Call,
@@ -25,7 +26,6 @@ from ..schedules import (
     in_pieces,
     prefill_then,
 )
-from ..words import failure
 from .generate import generated_and_one_pass
 from .harness import FINAL, Harness, NoCache
 from .layerwise import Block, LayerAudit

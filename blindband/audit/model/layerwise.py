@@ -11,8 +11,9 @@ import numpy as np
 from ...core.exact import support
 from ...core.intervals import Floats, Ints, holds
 from ...core.layers import Layer
-from ...read.text import stack_text
+from ...describe import stack_text
 from ..fading import SHRINK, compare
+from ..messages import behaviour_lines, fault_lines
 from ..pairs import Expected, Found, expected_pairs
 from ..precision import allowed_differences, check_repeats, shares_off
 from ..schedules import (
@@ -26,7 +27,6 @@ from ..schedules import (
     run_schedule,
     simplest,
 )
-from ..words import behaviour_lines, fault_lines
 from .harness import EMBEDDING, FINAL, Harness, Inputs
 
 Block = tuple[Layer, ...]  # what one of the model's layers should read. LongCat's attend twice.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.layers import Layer
 from ...core.limits import whole_number
-from ...read.text import stack_text
+from ...describe import stack_text
 from ..length import enough_to_pass
 
 # Positions tried. Each costs a pass.

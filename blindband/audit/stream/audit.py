@@ -12,11 +12,12 @@ from ...core.exact import support
 from ...core.intervals import Floats, Ints, holds
 from ...core.layers import Layer
 from ...core.stacks import context_and_position
+from ...describe import counted, stack_text
 from ...read.arguments import StackLike, layers_of
-from ...read.text import counted, stack_text
 from ..blackbox import BlackBox, Function
 from ..inputs import check_atol
 from ..length import enough_to_pass
+from ..messages import failure
 from ..precision import allowed_differences, precision_between
 from ..reach import check_reach
 from ..schedules import (
@@ -29,7 +30,6 @@ from ..schedules import (
     schedule_text,
     simplest,
 )
-from ..words import failure
 from .steps import ROWS, SIZE_HINT, Step, Stream, Trim, places_to_try
 
 # Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all

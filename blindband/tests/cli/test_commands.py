@@ -10,7 +10,7 @@ import pytest
 
 import blindband as bb
 from blindband.cli import plot, reachable, report
-from blindband.core import model, plan
+from blindband.core import plan, tiled_jacobian
 from blindband.tests.pages import ROOT
 
 SCRIPTS = ["reachable.py", "closure.py"]
@@ -187,7 +187,7 @@ def test_bad_input_exits_2_with_one_line(run, command, cause):
 
 def test_plot_without_matplotlib_says_how_to_get_it_before_measuring(run, monkeypatch):
     monkeypatch.setattr(plot, "find_spec", lambda name: None)
-    monkeypatch.delattr(model, "gradients")
+    monkeypatch.delattr(tiled_jacobian, "gradients")
     status, _, err = run("closure.py --plot a.png")
     assert status == 2 and "pip install" in err
 
@@ -199,7 +199,7 @@ def test_progress_shows_only_on_a_terminal_and_ctrl_c_is_quiet(run, monkeypatch,
 
     monkeypatch.setattr(report, "PATIENCE", 0.0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    monkeypatch.setattr(model, "backward", interrupted)
+    monkeypatch.setattr(tiled_jacobian, "backward", interrupted)
     status, out, err = run("reachable.py --measure")
     assert (status, out, "depth 2: forward, layer 2 of 2" in err) == (130, "", terminal)
     assert not err.rstrip("\r").rpartition("\r")[2].strip()  # the line is cleared
@@ -259,7 +259,7 @@ def test_streams_that_cannot_be_written_are_no_success_and_no_disagreement(unbuf
               "--token 0 --stack window(2),window(1024M,dilation=2)"]
 )  # fmt: skip
 def test_a_token_past_its_limit_is_refused_before_any_measuring(run, monkeypatch, flags):
-    monkeypatch.delattr(model, "gradients")
+    monkeypatch.delattr(tiled_jacobian, "gradients")
     status, _, err = run(f"reachable.py --measure {flags}")
     assert status == 2 and "token" in err
 

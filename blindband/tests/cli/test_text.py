@@ -10,7 +10,7 @@ import blindband as bb
 import closure
 import reachable
 from blindband.cli import display
-from blindband.read.text import stack_text
+from blindband.describe import stack_text
 from blindband.tests import oracle
 
 WINDOW = reachable.attention(reachable.streaming_mask(64, 8, 4))

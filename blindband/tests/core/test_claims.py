@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband.core import exact, model
+from blindband.core import exact, tiled_jacobian
 from blindband.tests.oracle import intervals
 
 N, STREAMING = 256, bb.Window(8, sinks=4)
@@ -16,13 +16,13 @@ def measured(stack, n=N, position=-1, **options):
 
 
 def outputs(stack, x):
-    for layer, weights in zip(stack, model.draw(len(stack), 1, seed=0)[1], strict=True):
-        x = model.forward(layer, x, weights)
+    for layer, weights in zip(stack, tiled_jacobian.draw(len(stack), 1, seed=0)[1], strict=True):
+        x = tiled_jacobian.forward(layer, x, weights)
     return x
 
 
 def noise(n, seed):
-    return np.random.default_rng(seed).standard_normal((n, model.D))
+    return np.random.default_rng(seed).standard_normal((n, tiled_jacobian.D))
 
 
 @pytest.mark.parametrize("n", [16, 64, 256, 1000])
@@ -48,7 +48,7 @@ def test_replacing_the_edge_token_changes_the_output():
 
 
 def test_evicting_the_middle_gives_the_same_outputs_as_keeping_the_whole_cache():
-    x, weights = model.draw(3, 80, seed=0)
+    x, weights = tiled_jacobian.draw(3, 80, seed=0)
     caches, decoded = [[], [], []], []
     for h in x:  # one token at a time, with no mask at all
         for cache, (wq, wk, wv) in zip(caches, weights, strict=True):

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import blindband as bb
-from blindband.read.families import ALL_FULL, FAMILIES
+from blindband.read.known_families import ALL_FULL, FAMILIES
 from blindband.tests.read.configs import CASES, KIMI, ON, C, F, S, config
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:this is the pass over the prompt")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband.read.text import stack_text
+from blindband.describe import stack_text
 from blindband.tests import oracle
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..core.intervals import Bools, Ints, runs
 from ..core.layers import Layer, Window
 from ..core.stacks import sinks
-from ..read.text import counted, spans_text, stack_text
+from ..describe import counted, spans_text, stack_text
 from .pairs import Found
 from .segments import PADDING, places
 

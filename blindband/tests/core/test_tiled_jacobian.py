@@ -6,7 +6,7 @@ import pytest
 import blindband as bb
 import closure
 import reachable
-from blindband.core import model
+from blindband.core import tiled_jacobian
 from blindband.core.measure import distance_99, measure, verdict
 from blindband.tests import oracle
 
@@ -14,8 +14,8 @@ from blindband.tests import oracle
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that small cases cross the borders of tiles and of blocks."""
-    monkeypatch.setattr(model, "TILE", 5)
-    monkeypatch.setattr(model, "BLOCK", 7)
+    monkeypatch.setattr(tiled_jacobian, "TILE", 5)
+    monkeypatch.setattr(tiled_jacobian, "BLOCK", 7)
 
 
 @pytest.mark.usefixtures("small_tiles")
@@ -25,16 +25,16 @@ def test_the_backward_pass_equals_a_complex_step_through_a_dense_forward_pass(ro
     for seed in range(60):
         n = int(rng.integers(1, 40))
         stack, i = oracle.random_stack(rng, n), int(rng.integers(n))
-        x, weights = model.draw(len(stack), n, seed)
+        x, weights = tiled_jacobian.draw(len(stack), n, seed)
         step = rng.standard_normal(x.shape)
         expected = oracle.dense_forward(stack, x + 1e-30j * step, weights, rope)[i].imag / 1e-30
-        rows, g = model.jacobian(stack, x, weights, i, rope)
+        rows, g = tiled_jacobian.jacobian(stack, x, weights, i, rope)
         np.testing.assert_allclose(np.einsum("rcd,rd->c", g, step[rows]), expected, atol=1e-11)
 
 
 def test_influence_is_the_frobenius_norm_of_each_block():
     stack, n = [bb.Window(2, sinks=1), bb.Conv(2)], 6
-    x, weights = model.draw(2, n, seed=3)
+    x, weights = tiled_jacobian.draw(2, n, seed=3)
     steps = 1e-30j * np.eye(x.size).reshape(-1, *x.shape)
     columns = [oracle.dense_forward(stack, x + step, weights)[-1].imag / 1e-30 for step in steps]
     expected = np.linalg.norm(np.reshape(columns, (n, -1)), axis=1)
@@ -77,7 +77,12 @@ def test_an_edge_too_faint_to_square_is_still_found():
 def test_the_tiled_jacobian_equals_the_lessons_dense_one():
     rng, seen = np.random.default_rng(3), set()
     for seed in range(40):
-        n = int(rng.integers(model.TILE + 1, 3 * model.TILE if seed % 8 else 2 * model.BLOCK))
+        n = int(
+            rng.integers(
+                tiled_jacobian.TILE + 1,
+                3 * tiled_jacobian.TILE if seed % 8 else 2 * tiled_jacobian.BLOCK,
+            )
+        )
         stack = oracle.random_stack(rng, n, [kind for kind in oracle.KINDS if kind != "conv"])
         seen |= set(map(type, stack))
         dense = [
@@ -96,14 +101,14 @@ def test_keys_covers_all_that_allows_permits_and_allows_is_the_definition():
         (layer,) = oracle.random_stack(rng, n, kinds, deepest=1)
         allowed = layer.allows(np.arange(n)[:, None], np.arange(n))
         scattered = np.unique(rng.integers(n, size=rng.integers(1, 20)))
-        for rows in (np.array([0]), scattered, np.arange(n)[scattered[0] :][: model.TILE]):
+        for rows in (np.array([0]), scattered, np.arange(n)[scattered[0] :][: tiled_jacobian.TILE]):
             assert set(np.flatnonzero(allowed[rows].any(axis=0))) <= set(layer.keys(rows, n))
         assert (allowed == oracle.mask(layer, n)).all()
 
 
 def levels(stack, n):
-    found = model.gradients(stack, *model.draw(len(stack), n, 0), n - 1)
-    return [model.frobenius(n, *level) for level in found]
+    found = tiled_jacobian.gradients(stack, *tiled_jacobian.draw(len(stack), n, 0), n - 1)
+    return [tiled_jacobian.frobenius(n, *level) for level in found]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """What each model family's layers read, as of transformers 5.27. peers/sweep.py measures it.
 
-A row holds all that is particular to its family. family.py explains the fields.
+A row holds all that is particular to its family. family_fields.py explains the fields.
 """
 
 from dataclasses import replace
 
 from . import rules
-from .family import DEPTH, Family
+from .family_fields import DEPTH, Family
 from .rules import (
     CHUNK,
     CONV,

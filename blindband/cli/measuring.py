@@ -1,12 +1,12 @@
-"""The two steps that can take long: measuring a Jacobian, and searching for the closing depth."""
+"""Whether a command measures the Jacobian, and doing so."""
 
 from argparse import Namespace
 from collections.abc import Sequence
 
-from ..core import cost, plan
+from ..core import cost
 from ..core.layers import Causal
 from ..core.measure import Measured, measure
-from ..read.text import spans_text
+from ..describe import spans_text
 from .question import Question
 from .report import Report, note
 
@@ -40,13 +40,3 @@ def measurement(
     if len(measured.disputed):
         report.disputes.append(f"{name}: Jacobian and exact route, {spans_text(measured.disputed)}")
     return measured
-
-
-def search_depth(report: Report, stack: Sequence[Causal], i: int) -> tuple[int | None, bool]:
-    """The closing depth, and whether the search came to an answer."""
-    report.progress("searching for the closing depth")
-    try:
-        return plan.closing_depth(stack, i), True
-    except plan.Unsettled:
-        note("the closing depth is unknown: these chunk sizes took the search past its limit")
-        return None, False

@@ -4,9 +4,9 @@ import re
 
 from . import rules, signs
 from .classes import check_no_draft, named_classes
-from .families import NEED_LIST
-from .family import DEPTH, Family, conv_key
+from .family_fields import DEPTH, Family, conv_key
 from .keys import Config, Keys, TwoSided
+from .known_families import NEED_LIST
 from .rules import CHUNK, CONV, FULL, RECURRENT, WINDOW, Kinds
 
 WINDOW_KEYS = ("sliding_window_size", "window_size", "attention_window_size", "sliding_window")
