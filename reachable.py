@@ -14,6 +14,7 @@ from importlib import import_module
 import numpy as np
 
 # Edit anything, and run with no flag. A flag hands over to the package, which sees no edit here.
+# An edit to a forward pass needs the same in its backward pass; test_blindband.py checks that.
 N, W, SINKS = 256, 8, 4  # the context, the window (the token itself included) and the sinks
 D = 16  # the model's width
 DEPTHS = (2, 4, 8, 12)

@@ -53,6 +53,8 @@ def experiment(args: Namespace, report: Report) -> None:
         say_band(report, q, curves, band)
         if args.decay is not None:
             report.say("", *decay.kernel_lines(ssm.a, band, q.i))
+    elif args.decay is not None:
+        note(f"--decay is ignored, as no SSM need be added. For the stack's, write ssm({ssm.a})")
     decay.own_state(report, q, stack)
     compare_ways(report, q, topped, size(band))
     if len(band) and args.decay is None:
@@ -136,7 +138,7 @@ def compare_ways(report: Report, q: Question, topped: Topped, width: int) -> Non
     report.say("", *table(rows))
     if depth and not width:
         layer = f"Layer {depth} of {len(stack)}, {stack_text([stack[depth - 1]])},"
-        report.say("", f"Nothing is blind. {layer} is the first to connect the whole context.")
+        report.say("", f"Nothing is blind. {layer} is the first to reach all of [0, {q.i}].")
     if q.unpriced:
         note("the prices are too low: layers read as ssm or conv(1) also attend in this model")
 

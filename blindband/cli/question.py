@@ -45,7 +45,7 @@ class Question:
     n: int
     i: int
     names_a_decay: bool  # a config gives none, and nor does a bare `ssm`
-    doubt: str  # what a band rests on, if the config's family or class is unknown
+    doubt: str  # what a band rests on, if the model has code that the reader has not seen
     unpriced: bool
 
 
@@ -71,6 +71,8 @@ def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Que
             context = max_context(reading.config) or UNSTATED_CONTEXT
         if reading.assumed:
             doubt = f"This band rests on an assumption. {reading.assumed}."
+        if args.window and not any(reading.assumed in text for text in ["", *reading.notes]):
+            note(reading.assumed)  # it had no note, as the file's own stack has no band
     elif args.stack is not None:
         stack = parse(args.stack)
     else:

@@ -154,6 +154,8 @@ def say_longer_contexts(report: Report, q: Question, stack: list[Causal], exact:
         start = report.data["first_blind_context"] = first_blind_output + 1
         here = "Nothing is blind here. " if size(exact) > q.i else ""
         report.say(f"{here}A band appears from context {start:,} on.")
+    if q.doubt and size(exact) > q.i:  # else it stands beside the band above
+        report.say(q.doubt)
 
 
 def say_more_depth(report: Report, q: Question, stack: list[Causal], exact: Spans) -> None:

@@ -11,7 +11,7 @@ from .family_fields import Family
 from .keys import Config, Keys, TwoSided
 from .known_families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
 from .loading import IN_PYTHON, Advice, ConfigObject, Source, load
-from .rules import CHUNK, WINDOW, Kinds
+from .rules import WINDOW, Kinds
 from .unknown_family import WINDOW_KEYS, guessed_family
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
@@ -25,7 +25,11 @@ SCHEDULE_KEYS = (
     "use_sliding_window",
 )
 # transformers' own all-full classes ignore these, but the code that comes with such a file may not.
-REMOTE = re.compile(r"index_topk|bidirectional|prefix_lm|sparse_att|attn_config\.sliding_window")
+DOUBTFUL = re.compile(r"index_topk|bidirectional|prefix_lm|sparse_att|attn_config\.sliding_window")
+REMOTE_CODE = (
+    "auto_map names the repository's own code: assumed that it builds the layers that transformers'"
+    " classes do"
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Reading:
     config: Config
     stack: list[Causal]
     masks: list[Causal]  # the same, but a layer that reuses keys has the mask that it puts on them
-    assumed: str  # for a family or a class that is not known, what was taken on trust
+    assumed: str  # what was taken on trust, if the model has code that the rules do not come from
     unpriced: bool  # some layers attend, though they are read as ssm or conv
     notes: list[str]
 
@@ -66,7 +70,7 @@ def max_context(config: Config) -> int | None:
 
 
 def _reading(config: Config, is_file: bool) -> Reading:
-    name, text, notes = _text_model(config)
+    name, text, wrapped = _text_model(config)
     _check_readable(name, config, text)
     if name in FAMILIES and is_file and text is config and "layer_types" in text:
         name = FAMILIES[name].with_list_loads_as or name
@@ -78,7 +82,7 @@ def _reading(config: Config, is_file: bool) -> Reading:
     c = family.keys(text)
     family.check(name, c)
     if family.all_full:
-        for key in filter(REMOTE.search, signs.sign_keys(text)):
+        for key in filter(DOUBTFUL.search, signs.sign_keys(text)):
             raise ValueError(f"{key} is set, which may change what {name}'s layers read")
     kinds = family.kinds(c)
     layers = {kind: family.layer(c, kind) for kind in dict.fromkeys(kinds)}
@@ -87,16 +91,20 @@ def _reading(config: Config, is_file: bool) -> Reading:
     own = family.own_layers(c, kinds)
     stack = [*masks[:own], *[Conv(1)] * (len(masks) - own)]
 
-    notes += _notes(name, family, c, kinds)
-    if "auto_map" in {**config, **text} and {WINDOW, CHUNK} & set(kinds):
-        notes.append(
-            "auto_map names the repository's own code, which may count its window otherwise:"
-            " this stack is the one that transformers' classes build"
-        )
+    remote = REMOTE_CODE if config.get("auto_map") or text.get("auto_map") else ""
+    notes = []
     if assumed:
-        notes.insert(0, assumed + _unknown_keys(text, understood={*c.read, *signs.sign_keys(text)}))
+        notes.append(assumed + _unknown_keys(text, understood={*c.read, *signs.sign_keys(text)}))
+    if wrapped:
+        notes.append(wrapped + _unknown_keys(config, understood={"text_config"}))
+    if remote and any(layer.extent for layer in masks):  # else no band can come of it
+        notes.append(remote)
+    for key in SIZE_KEYS + SCHEDULE_KEYS:
+        if config.get(key) not in (None, text.get(key)):
+            notes.append(f"{key} outside text_config is ignored")
+    notes += _notes(name, family, c, kinds)
     unpriced = family.attends_beside_state or own < len(masks)
-    return Reading(config, stack, masks, assumed, unpriced, notes)
+    return Reading(config, stack, masks, assumed or wrapped or remote, unpriced, notes)
 
 
 def _trust_in_classes(name: str, config: Config, text: Config) -> str:
@@ -115,8 +123,8 @@ def _unknown_keys(config: Config, understood: set[str]) -> str:
     return f". The reader does not know these keys: {', '.join(keys)}" if keys else ""
 
 
-def _text_model(config: Config) -> tuple[str, Config, list[str]]:
-    """The text decoder's family and keys, and notes on how they were found."""
+def _text_model(config: Config) -> tuple[str, Config, str]:
+    """The text decoder's family and keys, and what is assumed of a model around it."""
     name, text = config.get("model_type"), config.get("text_config")
     if not isinstance(name, str) or not name:
         raise ValueError("the file has no model_type, so it is not a transformers model config")
@@ -125,19 +133,13 @@ def _text_model(config: Config) -> tuple[str, Config, list[str]]:
     named = {*FAMILIES, *REFUSED, *TWO_SIDED, *NEED_LIST}
     inner = next((x for x in (f"{name}_text", f"{name}_text_model") if x in named), None)
     if not text and inner in FAMILIES and FAMILIES[inner].flat_outer_type == name:
-        return inner, config, []
-    if not inner and (not text or name in FAMILIES):
-        return name, config, []
-
-    text, notes = text or {}, []
-    if not inner:
-        inner = str(text.get("model_type", name))
-        assumed = "read text_config alone: assumed that the model around it keeps its masks"
-        notes.append(assumed + _unknown_keys(config, understood={"text_config"}))
-    for key in SIZE_KEYS + SCHEDULE_KEYS:
-        if config.get(key) not in (None, text.get(key)):
-            notes.append(f"{key} outside text_config is ignored")
-    return inner, text, notes
+        return inner, config, ""
+    if inner:
+        return inner, text or {}, ""
+    if not text or name in FAMILIES:
+        return name, config, ""
+    assumed = "read text_config alone: assumed that the model around it keeps its masks"
+    return str(text.get("model_type", name)), text, assumed
 
 
 def _check_readable(name: str, config: Config, text: Config) -> None:
@@ -167,7 +169,7 @@ def _per_layer_keys(config: Config) -> list[str]:
 
 
 def _notes(name: str, family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:
-    for key in _ignored_keys(family, c, kinds):
+    for key in _unused_sizes(family, c, kinds) + _unused_schedules(c, kinds):
         note = f"{key} is ignored: this {name} model's forward pass does not use it"
         if key in CACHE_SIZE_KEYS and _cache_slides(family, c):
             note += ". But transformers' cache does evict by it, so decoding reads only a window"
@@ -187,18 +189,21 @@ def _cache_slides(family: Family, c: Keys) -> bool:
     return not isinstance(names, list) or any(re.search("sliding|chunked", str(x)) for x in names)
 
 
-def _ignored_keys(family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:
-    """The keys that look as if they shaped the stack, and do not."""
-    size_keys = filter(None, (family.size_key(c, kind) for kind in set(kinds)))
-    sizes = [None, *(c[key] for key in size_keys)]
-    yield from (key for key in SIZE_KEYS if c.values.get(key) not in sizes)
-    has_list = c.values.get("layer_types") is not None
-    if has_list and "layer_types" not in c.read:
-        yield "layer_types"
-    elif has_list or WINDOW not in kinds:
-        return
-    for key in SCHEDULE_KEYS:
-        value = c.values.get(key)
-        private_twin = key.startswith("_") and value == c.values.get(key[1:])
-        if value is not None and key not in c.read and value is not True and not private_twin:
-            yield key
+def _unused_sizes(family: Family, c: Keys, kinds: Kinds) -> list[str]:
+    """The keys that hold a size for a window or a chunk, which no layer has."""
+    in_use = [c[key] for kind in set(kinds) if (key := family.size_key(c, kind))]
+    return [key for key in SIZE_KEYS if c.values.get(key) not in (None, *in_use)]
+
+
+def _unused_schedules(c: Keys, kinds: Kinds) -> list[str]:
+    """The keys that say which layers slide, and that the family's rule never read."""
+    given = {key: value for key, value in c.values.items() if value is not None}
+    if "layer_types" in given and "layer_types" in c.read:
+        return []  # nobody is surprised that the list overrules the rest
+    if "layer_types" not in given and WINDOW not in kinds:
+        return []  # there are no windows to place
+    if given.get("use_sliding_window") is True:
+        del given["use_sliding_window"]  # it asks for no change
+    if given.get("_sliding_window_pattern") == given.get("sliding_window_pattern"):
+        given.pop("_sliding_window_pattern", None)  # transformers saves this copy by itself
+    return [key for key in ("layer_types", *SCHEDULE_KEYS) if key in given and key not in c.read]

@@ -32,6 +32,7 @@ ORDINARY = re.compile(
     r"|(attention|key_value|kv)_heads|^(n|num)_heads?$|_act$|_eps|drop|bias$|^initializer|rotary"
     r"|max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|^tie_|^use_cache$"
     r"|dtype$|_version$|^output_|^return_dict$|^problem_type$|pretraining_tp|^is_(encoder_)?decoder"
+    r"|^use_sliding_window$"
 )
 
 # In a name or a value. Short ones count only as words of their own: "gla" is also in "Bangla".

@@ -10,7 +10,9 @@ from .known_families import NEED_LIST
 from .rules import CHUNK, CONV, FULL, RECURRENT, WINDOW, Kinds
 
 WINDOW_KEYS = ("sliding_window_size", "window_size", "attention_window_size", "sliding_window")
+BEHIND_THE_SWITCH = (*WINDOW_KEYS, "max_window_layers", "sliding_window_pattern")
 LIST_ALLOWS = (FULL, WINDOW, CHUNK, RECURRENT, CONV)
+DECODER_CLASS = "ForCausalLM|LMHead"
 ENCODER = re.compile(r"bert|electra|^vit|clip$|siglip|type_vocab_size|mask_token_id|image_size")
 # A bare num_heads is not among these: recurrent models have heads too.
 ATTENTION = re.compile(
@@ -66,7 +68,9 @@ def guessed_family(name: str, config: Config, text: Config) -> tuple[Family, str
 
 
 def _explained(key: str, c: Keys, kinds: Kinds, window_key: str) -> bool:
-    """Whether the file's list of layers accounts for a key that is a sign."""
+    """Whether a key that is a sign is switched off, or the list of layers accounts for it."""
+    if c.values.get("use_sliding_window") is False and key in BEHIND_THE_SWITCH:
+        return True
     if not kinds:
         return False
     if key in WINDOW_KEYS:
@@ -91,7 +95,7 @@ def _name_explained(name: str, kinds: Kinds) -> bool:
 
 def _check_decoder(name: str, config: Config, text: Config) -> None:
     classes = " ".join(map(str, Keys(config).items("architectures")))
-    decoder = "ForCausalLM|LMHead"
+    decoder = DECODER_CLASS
     if text is not config:
         decoder += "|ForConditionalGeneration"
     like_an_encoder = any(ENCODER.search(str(word)) for word in (name, *text))

@@ -35,6 +35,28 @@ def test_a_band_that_rests_on_an_assumption_says_so_beside_it(printed, tmp_path,
     assert re.search(r"blind .*\[0, 56\].*\n *This band rests on an assumption", out)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model_type": "mistral", "auto_map": {"AutoModel": "own.MistralModel"}},
+        {"model_type": "llama", "auto_map": {"AutoConfig": "own.LlamaConfig"}},
+        {"model_type": "novel", "text_config": {"model_type": "mistral"}},
+    ],
+)
+def test_every_band_that_rests_on_unseen_code_says_so(printed, ask, tmp_path, keys):
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    flags = f"--config {tmp_path} --window 8 --no-measure --context"
+    for command in (f"reachable.py {flags} 16", *(f"{x} {flags} 1k" for x in SCRIPTS)):
+        assert printed(command).count("This band rests on an assumption") == 1
+        assert sum("assumed" in note for note in ask(command)["notes"]) == 1
+
+
+def test_closure_speaks_of_the_outputs_own_past_and_ignores_no_flag_in_silence(run):
+    assert "reach all of [0, 2]." in run("closure.py --stack 'window(8)*2' --position 2")[1]
+    assert "--decay is ignored" in run("closure.py --stack 'window(8), ssm' --decay 0.5")[2]
+    assert not run("closure.py --stack 'window(8)' --decay 0.5")[2]
+
+
 @pytest.mark.parametrize("name", ["falcon_h1", "zamba2", "gemma3n", "jamba"])
 def test_attention_that_is_priced_at_zero_gets_a_note(ask, tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))

@@ -249,11 +249,22 @@ def test_a_wrappers_class_is_no_sign_for_the_text_model_inside():
         assert bb.from_config(keys) == [bb.Full()] * 2
 
 
-def test_a_window_gets_a_note_if_the_repository_has_code_of_its_own():
+def test_a_window_is_an_assumption_if_the_repository_has_code_of_its_own():
     remote = {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}
     assert bb.from_config(config("phi3", 2, None, **remote)) == [bb.Full()] * 2
-    with pytest.warns(UserWarning, match="repository's own code"):
+    with pytest.warns(UserWarning, match="repository's own code: assumed"):
         assert bb.from_config(config("phi3", 2, 6, **remote)) == [bb.Window(6)] * 2
+
+
+@pytest.mark.parametrize("key", ["sliding_window", "window_size", "max_window_layers"])
+def test_an_unknown_familys_window_is_no_sign_if_it_is_switched_off(key):
+    keys = config("novel", 2, **DECODER) | {key: 6}
+    with pytest.warns(UserWarning) as notes:
+        assert bb.from_config(keys | {"use_sliding_window": False}) == [bb.Full()] * 2
+    assert "assumed all-to-all" in str(notes[0].message)
+    for others in ({}, ON, {"use_sliding_window": False, "chunk_size": 4}):
+        with pytest.raises(ValueError, match="may change its reach"):
+            bb.from_config(keys | others)
 
 
 @pytest.mark.parametrize("name", [*ALL_FULL, "longcat_flash", "mllama_text_model"])
