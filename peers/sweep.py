@@ -5,7 +5,8 @@ its depth and schedule set too, and with a layer_types list. Each file is read a
 transformers saves it again.
 
 With --audit, assert_model runs on each type instead, and each alarm is held against a plain
-comparison of logits that uses none of the audit.
+comparison of logits that uses none of the audit. So is each warning about a padded batch, and the
+lack of one.
 """
 
 import argparse
@@ -62,9 +63,19 @@ BERT_DEPTH = 2  # with norms after the residual, a deep random model all but for
 DEPTHS = r"(num_hidden|num|n|decoder)_layers?|num_blocks"
 # A type gets the first verdict that any of its files has. Those before "right" fail the sweep.
 READER_VERDICTS = ("wrong", "right", "refused", "not built")
-AUDIT_VERDICTS = ("crash", "false alarm", "right", "fault", "refused", "not built")
+AUDIT_VERDICTS = (
+    "crash",
+    "false alarm",
+    "missed",
+    "right",
+    "padding",
+    "fault",
+    "refused",
+    "not built",
+)
 MOVED = 1e-4  # of an output's size: well above float32's rounding, which routed experts show
 DIFFERENT = 2e-5  # the same for logits with and without a cache
+GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 
 def files(model_type: str, stray_window: bool = True) -> Iterator[tuple[str, Keys]]:
@@ -269,15 +280,38 @@ def cut_error(model: Any, sizes: Sequence[int]) -> float:
 def generate_error(model: Any, cache: str | None) -> float:
     """The same for the steps of greedy `generate`, against one pass over its result."""
     ids, steps = torch.randint(3, 32, (1, 2)), {"min_new_tokens": N, "max_new_tokens": N}
-    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    out = model.generate(ids, cache_implementation=cache, suppress_tokens=[1], **steps, **options)
+    out = model.generate(ids, cache_implementation=cache, suppress_tokens=[1], **steps, **GREEDY)
     right = model(out.sequences[:, :-1], use_cache=False).logits[0, 1:]
     return float((torch.cat(out.logits) - right).abs().max() / right.abs().max())
 
 
+@torch.no_grad()
+def padding_error(model: Any) -> float:
+    """The same for a left-padded row in a batch of two, against that row alone."""
+    ids, mask = torch.randint(3, 32, (2, N)), torch.ones(2, N, dtype=torch.long)
+    ids[1, :-W], mask[1, :-W] = model.generation_config.pad_token_id or 0, 0
+    options = {**GREEDY, "min_new_tokens": W, "max_new_tokens": W}
+    together, right = (
+        torch.stack(model.generate(ids[at], attention_mask=mask[at], **options).logits)[:, -1]
+        for at in (np.s_[:], np.s_[1:, -W:])
+    )
+    return float((together - right).abs().max() / right.abs().max())
+
+
+def padding_verdict(model: Any, notes: list[str]) -> tuple[str, str]:
+    if unchecked := [note for note in notes if "padded batch was not checked" in note]:
+        return "right", unchecked[0]
+    off, warned = padding_error(model), any("left-padded" in note for note in notes)
+    if warned:
+        return "padding" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}"
+    return ("missed", f"padded, logits off by {off:.1e}") if off > MOVED else ("right", "")
+
+
 def audit_verdict(model: Any) -> tuple[str, str]:
     try:
-        bb.assert_model(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            bb.assert_model(model)
     except ValueError as error:
         return "refused", str(error)
     except AssertionError as error:
@@ -289,7 +323,7 @@ def audit_verdict(model: Any) -> tuple[str, str]:
         return "fault" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}; {title}"
     except Exception as error:
         return "crash", repr(error)
-    return "right", ""
+    return padding_verdict(model, [str(warning.message) for warning in caught])
 
 
 def audit_verdicts(model_type: str) -> Iterator[tuple[str, str]]:

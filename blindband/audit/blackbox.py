@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, host, like, no_grad
+from ..core.arrays import Array, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
 from ..core.limits import whole_number
 from .fading import SHRINK
@@ -18,6 +18,7 @@ from .inputs import (
     check_atol,
     holds_ids,
     is_foreign,
+    output_values,
     positions_to_try,
     sequence_values,
 )
@@ -53,23 +54,23 @@ class BlackBox:
         self.output_length = None if any_length else self.n
         self.rng = np.random.default_rng(0)
 
-    def _call(self, x: Values) -> Values:
+    def _call(self, x: Values) -> Array:
         """f gets the kind of array that x was, unless it turns out to take only NumPy's."""
         if self.takes_numpy:
-            return host(self.f(x))
+            return self.f(x)
         try:
             with no_grad(self.given):
-                return host(self.f(like(self.given, x)))
+                return self.f(like(self.given, x))
         except Exception:
             with suppress(Exception):
-                y = host(self.f(x))
+                y = self.f(x)
                 self.takes_numpy = True
                 return y
             raise
 
     def output(self, x: Values) -> Floats:
         """f(x), of shape (outputs, features). f gets a copy, so it may write to it."""
-        y = self._call(x.copy())
+        y = output_values(self._call(x.copy()), "f")
         has_a_batch = y.shape[:2] == (1, self.n)
         out = as_rows(y, self.n if has_a_batch else self.output_length, "f")
         self.output_length = len(out)

@@ -1,6 +1,7 @@
 """A sequence to run a black box on: which of its positions to try, and what to put there."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -19,19 +20,17 @@ def positions_to_try(
     inputs: Iterable[int] | None, n: int, outputs: int, limit: int = MAX_PROBED
 ) -> Ints:
     """Sorted, and each once. Too many are refused before they are listed."""
-    if inputs is None:
-        inputs = range(n)
-    most, tried = limit // outputs, set[int]()
-    for j in inputs if isinstance(inputs, Iterable) else ():
-        tried.add(whole_number("each of inputs", j, -n, n - 1) % n)
-        if len(tried) > most:
-            raise ValueError(
-                f"outputs x inputs tried (see inputs=) must be {limit:,} at most:"
-                f" try {most:,} inputs or fewer"
-            )
-    if not tried:
+    inputs = range(n) if inputs is None else inputs
+    if not isinstance(inputs, Collection):  # such as a generator, which may have no end
+        inputs = list(islice(inputs, limit // outputs + 1)) if isinstance(inputs, Iterable) else []
+    if len(inputs) * outputs > limit:
+        raise ValueError(
+            f"outputs x inputs tried (see inputs=) must be {limit:,} at most:"
+            f" try {limit // outputs:,} inputs or fewer"
+        )
+    if not len(inputs):
         raise ValueError("inputs must list at least one position")
-    return np.array(sorted(tried))
+    return np.unique([whole_number("each of inputs", j, -n, n - 1) % n for j in inputs])
 
 
 def check_atol(atol: object) -> None:
@@ -39,9 +38,17 @@ def check_atol(atol: object) -> None:
         raise ValueError(f"atol must be a number of 0 or more, not {atol!r:.40}")
 
 
+def _is_several(x: Array) -> bool:
+    """Whether it is a tuple such as (q, k, v) or (outputs, state), and not one of rows."""
+    if not isinstance(x, tuple):
+        return False
+    shapes = {getattr(part, "shape", None) for part in x}
+    return len(shapes) > 1 or any(len(shape or ()) > 1 for shape in shapes)
+
+
 def sequence_values(x: Array) -> Values:
     """x in NumPy, if it is one sequence of floats or token ids."""
-    if isinstance(x, tuple) and any(len(getattr(part, "shape", ())) > 1 for part in x):
+    if _is_several(x):
         raise ValueError("x is a tuple, not one array; for q, k and v, use assert_kernel")
     check_supported("x", x)
     values = host(x)
@@ -60,6 +67,12 @@ def is_foreign(x: Array) -> bool:
 
 def holds_ids(values: Values) -> bool:
     return values.dtype.kind in "biu"
+
+
+def output_values(outputs: Array, who: str) -> Values:
+    if _is_several(outputs):
+        raise ValueError(f"{who} must return its outputs as one array, not in a tuple")
+    return host(outputs)
 
 
 def as_rows(outputs: Values, length: int | None, who: str) -> Floats:

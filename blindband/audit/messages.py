@@ -1,7 +1,8 @@
-"""Words for the difference between the pairs that were seen and those that should have been."""
+"""What an audit says: its errors, and how the pairs seen differ from those expected."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,19 @@ def paragraph(lines: Sequence[str]) -> str:
 
 def failure(lines: Sequence[str]) -> AssertionError:
     return AssertionError(paragraph(lines))
+
+
+class CallFailed(ValueError):
+    """The caller's code raised an error of its own, so its outputs cannot be judged."""
+
+
+def attempt(name: str, f: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Call the caller's code, so that an assert inside it does not read as our verdict."""
+    try:
+        return f(*args, **options)
+    except Exception as error:
+        said = " ".join(str(error).split())
+        raise CallFailed(f"{name} raised {type(error).__name__}: {said:.200}") from error
 
 
 def fault_lines(found: Found, wording: Wording = MOVES, first_row: int = 0) -> list[str]:

@@ -2,6 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from ..core.arrays import Array
 from ..core.intervals import Ints
@@ -43,17 +46,25 @@ def assert_reach(
         warnings.warn(caveat, stacklevel=2)
 
 
-def check_reach(box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str) -> list[str]:
-    """Raises if the reach is wrong. Returns what could not be checked."""
+def check_reach(
+    box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str, if_too_far: str = ""
+) -> list[str]:
+    """Raises if the reach is wrong, with that advice if it is too far. Returns the caveats."""
     __tracebackhide__ = True
     what = "the longest segment" if box.ids.any() else "x"
     batch_hint = _batch_hint(box)
     hidden = hidden_layers(stack, int(places(box.ids).max()) + 1, what, batch_hint)
     expected = expected_pairs(stack, box.ids, cols)
     found = compare(box.moves, ATTEMPTS, expected, box.rounding, stack)
+    if box.atol and found.cut.any() and _is_right_without_atol(found, box, stack):
+        found = replace(found, cut=np.zeros_like(found.cut))
     if found.wrong:
         lines = [f"{who} does not have the reach of {stack_text(stack)}", *fault_lines(found)]
         lines += _cause(found, box, stack)
+        if box.atol and found.cut.any():
+            lines.append(f"a move of atol={box.atol:g} or less counts as none")
+        if if_too_far and (found.extra & ~expected.future).any():
+            lines.append(if_too_far)
         if batch_hint and not found.seen[expected.rows[:, None] != cols].any():
             if holds_ids(box.x):
                 raise ValueError(f"each position moves only itself{batch_hint}")
@@ -72,10 +83,11 @@ def check_reach(box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str) -> 
                 " add an early position, past the sinks"
             )
     if found.faded.any():
+        limit = f"atol={box.atol:g}" if box.atol else "rounding"
+        remedy = "lower atol" if box.atol else "use more precision"
         caveats.append(
-            f"{counted(found.faded.sum(), 'pair')} did not move, where the moves beside them had"
-            " faded to near rounding or atol. The far edge is unchecked: check one layer at a time,"
-            " or use more precision"
+            f"{counted(found.faded.sum(), 'pair')} did not move by more than {limit}, as the moves"
+            f" had faded. The far edge is unchecked: check one layer at a time, or {remedy}"
         )
     return caveats
 
@@ -87,10 +99,25 @@ def _batch_hint(box: BlackBox) -> str:
     return f"; x has shape {box.x.shape}, so axis 0 may be a batch. It must be the positions"
 
 
+def _faint(found: Found, box: BlackBox) -> float:
+    """A move that is smaller than this looks like rounding."""
+    return float(min(FAINT_IN_ROUNDINGS * box.rounding.max(), FAINT_SHARE * found.sizes.max()))
+
+
+def _is_right_without_atol(found: Found, box: BlackBox, stack: Sequence[Layer]) -> bool:
+    """Whether all that atol hid is moves that should be there, and too large for rounding."""
+    box = BlackBox(box.f, box.given, 0.0, segments=box.ids)
+    try:
+        again = compare(box.moves, ATTEMPTS, found.expected, box.rounding, stack)
+    except ValueError:  # f is repeatable only to within atol
+        return False
+    return not again.wrong and again.sizes[found.cut].max() > _faint(again, box)
+
+
 def _cause(found: Found, box: BlackBox, stack: Sequence[Layer]) -> list[str]:
     """Rounding, if it is that; else what the black box behaves as, if that can be told."""
     extra = found.sizes[found.extra].max(initial=0.0)
-    faint = min(FAINT_IN_ROUNDINGS * box.rounding.max(), FAINT_SHARE * found.sizes.max())
+    faint = _faint(found, box)
     # Rounding knows no direction. Moves that only extend the reach backwards are real.
     in_future = found.sizes[found.extra & found.expected.future].max(initial=0.0)
     if 0 < extra < min(faint, ROUNDING_SPREAD * in_future):

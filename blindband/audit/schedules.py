@@ -9,9 +9,10 @@ import numpy as np
 
 from ..core.intervals import Bools, Floats, Ints, runs
 from ..describe import counted, spans_text
+from .messages import CallFailed
 from .precision import BFLOAT16, sizes_of
 
-MOST_CALLS = 256  # a schedule with more than these stops short of the sequence's end
+MOST_CALLS = 256  # after a prefill, unless it is the shortest one
 DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare room suffices
 SMALL_CALLS = (1, 2, 3, 4)  # tokens; every order of three such calls is tried
 RANDOM_SCHEDULES, RANDOM_CALLS = 16, 48  # how many, and the most calls in each
@@ -41,14 +42,18 @@ def schedule_text(schedule: Schedule) -> str:
     return ", then ".join(words)
 
 
-def in_pieces(tokens: int, size: int, most: int | None = None) -> Schedule:
-    """That many tokens in calls of this size and a remainder; or only the first `most` calls."""
-    return tuple(Call(min(size, tokens - start)) for start in range(0, tokens, size)[:most])
+def in_pieces(tokens: int, size: int) -> Schedule:
+    """That many tokens in calls of this size, and a remainder."""
+    return tuple(Call(min(size, tokens - start)) for start in range(0, tokens, size))
 
 
-def prefill_then(n: int, cuts: Iterable[int], size: int, longest: int) -> list[Schedule]:
-    """A prefill up to each cut, then the rest in calls of this size."""
-    return [in_pieces(cut, longest) + in_pieces(n - cut, size, MOST_CALLS) for cut in cuts]
+def prefill_then(n: int, cuts: list[int], size: int, longest: int) -> list[Schedule]:
+    """A prefill up to each cut, then calls of this size. From the first cut, they reach the end."""
+    schedules = []
+    for cut in cuts:
+        rest = n - cut if cut == cuts[0] else min(n - cut, MOST_CALLS * size)
+        schedules.append(in_pieces(cut, longest) + in_pieces(rest, size))
+    return schedules
 
 
 def mixed_sizes(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
@@ -68,13 +73,13 @@ def with_drafts(n: int, cuts: Iterable[int], longest: int) -> Iterator[Schedule]
     """Drafts at each cut, then single tokens; and drafts behind every token, as in speculation."""
     for drafts in (count for count in DRAFTS if count <= longest):
         for cut in (cut for cut in cuts if cut + drafts <= n):
-            yield (*in_pieces(cut, longest), Call(0, drafts), *in_pieces(n - cut, 1, MOST_CALLS))
+            yield (
+                *in_pieces(cut, longest),
+                Call(0, drafts),
+                *in_pieces(min(n - cut, MOST_CALLS), 1),
+            )
         if drafts < min(longest, n):
-            yield (Call(1, drafts),) * min(n - drafts, MOST_CALLS)
-
-
-class CallFailed(ValueError):
-    """A call raised an error of its own, so its outputs cannot be judged."""
+            yield (Call(1, drafts),) * (n - drafts)
 
 
 def call_by_call(advance: Advance, schedule: Schedule) -> list[Outputs]:
@@ -93,10 +98,6 @@ def call_by_call(advance: Advance, schedule: Schedule) -> list[Outputs]:
 def run_schedule(advance: Advance, schedule: Schedule) -> dict[Any, Floats]:
     pieces = call_by_call(advance, schedule)
     return {part: np.concatenate([x[part] for x in pieces]) for part in pieces[0]}
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 @dataclass(frozen=True)

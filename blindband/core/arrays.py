@@ -50,7 +50,8 @@ def like(template: Array, values: ArrayLike) -> Array:
     own = np.empty(template.shape, template.dtype)
     own[...] = np.asarray(values).astype(own.dtype, copy=False)
     if is_from("jax", template):
-        return sys.modules["jax"].device_put(own, template.sharding)
+        # A function may shard an array only if that is not committed to a device already.
+        return sys.modules["jax"].device_put(own, template.sharding if template.committed else None)
     return own
 
 
@@ -73,6 +74,11 @@ def finfo(array: Array) -> Any:
     """The limits of an array's float type."""
     library = "torch" if is_from("torch", array) else "ml_dtypes"  # JAX's bfloat16 comes from there
     return sys.modules.get(library, np).finfo(array.dtype)
+
+
+def least_number(array: Array) -> float:
+    """The least positive number of an array's float type."""
+    return float(finfo(array).tiny) * float(finfo(array).eps)
 
 
 def no_grad(array: Array) -> AbstractContextManager[Any]:

@@ -1,5 +1,9 @@
 """The audit, on attention that nobody here wrote."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -16,7 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import blindband as bb
 from blindband.tests.audit.campaign import outcome
-from blindband.tests.pages import examples, name_of, run_example
+from blindband.tests.pages import ROOT, examples, name_of, run_example
+from peers import figures, masked
 
 pytestmark = pytest.mark.filterwarnings(
     "error", "ignore:flex_attention called without", "ignore::DeprecationWarning:torch"
@@ -146,6 +151,63 @@ def test_a_jax_kernel_that_donates_its_arguments_leaves_the_callers_alive():
     given = [jax.numpy.asarray(x.numpy(force=True)) for x in arrays()]
     bb.assert_kernel(jax.jit(attend, donate_argnums=0), *given, "full")
     assert not any(x.is_deleted() for x in given)
+
+
+SHARDED = """
+import jax, blindband as bb
+mesh, heads = jax.sharding.Mesh(jax.devices(), "heads"), jax.P(None, "heads")
+def attend(*given):
+    q, k, v = (x.swapaxes(1, 2) for x in given)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True).swapaxes(1, 2)
+given = jax.random.normal(jax.random.key(0), (3, 1, 2, 16, 8))
+split = jax.NamedSharding(mesh, heads)
+mapped = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=heads, out_specs=heads))
+for kernel in (mapped, jax.jit(attend, in_shardings=split)):
+    bb.assert_kernel(kernel, *given, "full")
+def keeps_the_split(q, k, v):
+    assert q.sharding == split
+    return mapped(q, k, v)
+bb.assert_kernel(keeps_the_split, *(jax.device_put(x, split) for x in given), "full")
+"""
+
+
+def test_jax_may_shard_the_arrays_over_two_devices():
+    two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", SHARDED], cwd=ROOT, env=os.environ | two, check=True)
+
+
+@pytest.fixture(scope="module")
+def activations():
+    """q, k and v in each layer of distilgpt2."""
+    model, tokenizer = masked.load(figures.GPT2)
+    ids = tokenizer((ROOT / "peers" / "prose.txt").read_text(), return_tensors="pt").input_ids
+    kept = []
+    hooks = [
+        block.attn.c_attn.register_forward_hook(lambda m, a, out: kept.append(out.detach()))
+        for block in model.transformer.h
+    ]
+    model(ids[:, :96])
+    for hook in hooks:
+        hook.remove()
+    return [x.view(1, 96, 3, 12, 64).permute(2, 0, 3, 1, 4) for x in kept]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_on_real_activations_right_kernels_are_silent_and_a_clamp_fails(activations, dtype):
+    def fused(q, k, v):
+        return sdpa(q, k, v, is_causal=True)
+
+    def eager(q, k, v, limit=torch.inf):
+        s = (q @ k.mT / 8).clamp(-limit, limit)
+        return s.masked_fill(torch.ones(96, 96).triu(1) > 0, -torch.inf).softmax(-1) @ v
+
+    for given in activations:
+        bb.assert_kernel(fused, *given.to(dtype), "full")
+    sharpest = activations[2].to(dtype)
+    bb.assert_kernel(eager, *sharpest, "full", reference=fused)
+    bb.assert_kernel(fused, *sharpest, "full", reference=eager)
+    with pytest.raises(AssertionError, match="on your own arrays"):
+        bb.assert_kernel(lambda *x: eager(*x, limit=20), *sharpest, "full", reference=fused)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

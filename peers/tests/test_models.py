@@ -1,10 +1,11 @@
 """`assert_model`, on tiny transformers models: right ones, and ones with a planted fault."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AutoModel, DynamicCache
 
 import blindband as bb
 from blindband.tests.read.configs import CASES
@@ -31,12 +32,15 @@ def test_right_models_raise_no_alarm(name):
     keys = next(keys for keys, _ in CASES if keys["model_type"] == name)
     for seed, (head, attention) in enumerate([(True, None), (False, "eager")]):
         built = tiny.built(tiny.small(**keys), seed, head, attention)
-        bb.assert_model(built, n=24, chunked=name not in RESTARTING)
+        note = "has no head" if not head else "left-padded" if name == "rwkv" else None
+        with pytest.warns(UserWarning, match=note) if note else nullcontext():
+            bb.assert_model(built, n=24, chunked=name not in RESTARTING)
 
 
 def test_a_model_with_no_cache_says_that_decoding_was_not_checked():
-    with pytest.warns(UserWarning, match="decoding was not checked"):
+    with pytest.warns(UserWarning) as caught:
         bb.assert_model(model("recurrent_gemma"))
+    assert "decoding was not checked" in str(caught[0].message)
 
 
 def test_a_cache_one_short_is_found_in_decoding_alone():
@@ -222,11 +226,67 @@ def test_a_fault_that_only_generate_shows_is_found_and_is_real(name, keys, cache
         bb.assert_model(built, n=12)
 
 
-def test_a_generate_that_raises_is_said_not_to_have_been_checked():
+@pytest.mark.parametrize(
+    ("fails", "unchecked"),
+    [
+        (lambda options: options["cache_implementation"], "not checked with the static cache"),
+        (lambda options: len(options["input_ids"]) > 1, "a padded batch was not checked"),
+    ],
+)
+def test_a_generate_that_raises_is_said_not_to_have_been_checked(fails, unchecked):
     llama = model("llama", 1, None)
-    llama.generate = lambda **options: 1 / 0
-    with pytest.warns(UserWarning, match="generate raised ZeroDivisionError.*not checked"):
+    generate = llama.generate
+    llama.generate = lambda **options: 1 / 0 if fails(options) else generate(**options)
+    with pytest.warns(UserWarning, match=f"generate raised ZeroDivisionError.*{unchecked}"):
         bb.assert_model(llama, n=8)
+
+
+@pytest.mark.parametrize("stop", [{"eos_token_id": list(range(64))}, {"max_time": 1e-9}])
+def test_no_setting_ends_generate_before_a_late_fault(stop):
+    neo = tiny.stirred(tiny.built(tiny.small("gpt_neo", **NEO)))
+    llama = tiny.stirred(model("llama", 1, None))
+    generate = llama.generate
+
+    def wrong_at_the_last_step(**options):
+        out = generate(**options)
+        if len(out.logits) == 10:
+            out.logits[-1].mul_(2)
+        return out
+
+    llama.generate = wrong_at_the_last_step
+    for built in (neo, llama):
+        built.generation_config.update(**stop)
+        with pytest.raises(AssertionError, match="^generate"):
+            bb.assert_model(built, n=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("recurrent_gemma", {"num_hidden_layers": 3, "attention_window_size": 4}),
+        ("mbart", {"decoder_layers": 2, "encoder_layers": 2}),
+        ("rwkv", {"num_hidden_layers": 2}),
+    ],
+)
+def test_a_row_that_padding_changes_gets_a_warning_that_is_real(name, keys):
+    built = tiny.stirred(tiny.built(tiny.small(name, **keys)))
+    assert sweep.padding_error(built) > 0.01
+    with pytest.warns(UserWarning) as caught:
+        bb.assert_model(built, n=16)
+    assert any("a left-padded row in a batch" in str(x.message) for x in caught)
+
+
+def test_the_live_class_counts_and_not_the_one_that_was_saved(tmp_path):
+    keys = tiny.small("qwen3_vl")
+    keys["text_config"] |= {"num_hidden_layers": 2, **tiny.MROPE}
+    keys["vision_config"] |= {"depth": 1, "out_hidden_size": 32, "deepstack_visual_indexes": []}
+    tiny.built(keys, head=False).save_pretrained(tmp_path)
+    reloaded = AutoModel.from_pretrained(tmp_path)
+    assert reloaded.config.architectures == ["Qwen3VLModel"]
+    with pytest.warns(UserWarning):
+        bb.assert_model(reloaded, n=12)
+        with pytest.raises(AssertionError, match="behaves as full"):
+            bb.assert_model(reloaded, n=12, stack="window(4)*2")
 
 
 def test_a_model_may_return_its_routers_loss_before_its_logits():
@@ -238,7 +298,8 @@ def test_rwkv_keeps_its_weights_and_neither_train_nor_eval_is_called(training):
     rwkv = tiny.stirred(tiny.built(tiny.small("rwkv", num_hidden_layers=2, rescale_every=1)))
     rwkv.train(training).train = None
     weights, attributes = copy.deepcopy(rwkv.state_dict()), dict(vars(rwkv))
-    bb.assert_model(rwkv, n=8)
+    with pytest.warns(UserWarning, match="left-padded"):
+        bb.assert_model(rwkv, n=8)
     assert all(torch.equal(x, weights[name]) for name, x in rwkv.state_dict().items())
     assert vars(rwkv) == attributes and not rwkv.rwkv.layers_are_rescaled
 

@@ -32,8 +32,8 @@ def test_a_misread_fails_the_sweep(monkeypatch, capsys, name, change, phrase):
 
 
 def test_the_audit_raises_no_alarm_that_a_plain_comparison_does_not_confirm(capsys):
-    assert sweep.main(["--audit", "xlm", "bart", "mamba", "xlnet"]) == 0
-    assert "0 crash, 0 false alarm, 2 right, 1 fault, 1 refused" in capsys.readouterr().out
+    assert sweep.main(["--audit", "xlm", "bart", "mamba", "xlnet", "mbart"]) == 0
+    assert "0 missed, 1 right, 2 padding, 1 fault, 1 refused" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,8 @@ def test_a_false_alarm_or_a_crash_fails_the_sweep(monkeypatch, capsys, error, ve
 
     monkeypatch.setattr(sweep.bb, "assert_model", audit)
     assert sweep.main(["--audit", "gpt2"]) == 1 and f"1 {verdict}" in capsys.readouterr().out
+
+
+def test_a_padded_batch_that_the_audit_passes_wrongly_fails_the_sweep(monkeypatch, capsys):
+    monkeypatch.setattr(sweep.bb, "assert_model", lambda model: None)
+    assert sweep.main(["--audit", "mbart"]) == 1 and "1 missed" in capsys.readouterr().out

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...core.arrays import Array, host
+from ...core.cost import width
 from ...core.intervals import Bools, Ints, runs
 from ...core.layers import Attention, Mask
 from ...core.limits import MAX_MASKED, whole_number
+from ...core.tiled_jacobian import TILE
 from ..length import hidden_layers
 from ..segments import PADDING, places, segment_ids
 from .calls import Head, Kernel
@@ -21,6 +23,8 @@ class Allowed:
         self.box = box
         self.layer = layer
         self.mask = layer if isinstance(layer, Mask) else None
+        self._check_fit()
+        self.width = box.n if self.mask else width(layer, box.n)  # the keys near a tile of queries
         ends = _ends(lengths, box)[:, None]
         ids = segment_ids(segments, box.batch, box.n)
         self.ids: Ints = np.where(np.arange(box.n) < ends, ids, PADDING)  # (batch, keys)
@@ -28,14 +32,14 @@ class Allowed:
         self.positions: Ints = ends - box.queries + np.arange(box.queries)  # (batch, queries)
         query_ids = np.take_along_axis(self.ids, np.maximum(self.positions, 0), axis=1)
         self.query_ids: Ints = np.where(self.positions < 0, PADDING, query_ids)
-        self._check_fit()
+        if not self.mask:
+            what = "the longest segment" if self.ids.any() else "k"
+            hidden_layers([layer], int(self.places.max()) + 1, what, box.swapped_hint)
 
     def _check_fit(self) -> None:
         box, mask = self.box, self.mask
         if not mask:
             self.layer.check_context(box.n)
-            what = "the longest segment" if self.ids.any() else "k"
-            hidden_layers([self.layer], int(self.places.max()) + 1, what, box.swapped_hint)
             return
         whole_number("with a Mask, context", box.n, most=MAX_MASKED)
         if mask.shape not in (None, (box.n, box.n), (box.queries, box.n)):
@@ -74,9 +78,16 @@ class Allowed:
             yield (b, h), allowed, distance
 
     def tiles(self, queries: Ints) -> Iterator[Ints]:
-        """As many queries at a time as can be asked about every key."""
-        step = max(1, PAIRS_AT_A_TIME // self.box.n)
+        """As many queries at a time as can be asked about all the keys near them."""
+        step = min(TILE, max(1, PAIRS_AT_A_TIME // self.width))
         return (queries[start : start + step] for start in range(0, len(queries), step))
+
+    def nearby_keys(self, b: int, queries: Ints) -> Ints:
+        """All that these queries may read, and perhaps some more."""
+        if self.mask:
+            return np.arange(self.box.n)
+        own = np.unique(self.places[b, self.positions[b, queries]])
+        return np.flatnonzero(np.isin(self.places[b], self.layer.keys(own, self.box.n)))
 
     def live_queries(self) -> Bools:
         """(batch, heads, queries): those that may read any key at all."""
@@ -88,19 +99,24 @@ class Allowed:
                     live[head][queries] = self.pairs(head, queries, np.arange(box.n)).any(axis=1)
         return live
 
-    def middle_queries(self) -> tuple[Bools, Bools]:
-        """One query of each batch row, as (batch, 1, queries), and the keys that it may read in no
-        head, shaped as k's. It is at an even position if it can be, so that it ends no block."""
+    def middle_rows(self) -> Bools:
+        """(batch, heads, queries): one query of each batch row, in all its heads. It is at an even
+        position if it can be, so that it ends no block."""
         box = self.box
-        chosen = np.zeros((box.batch, 1, box.queries), dtype=bool)
-        masked = np.zeros(box.keys_shape, dtype=bool)
+        rows = np.zeros_like(box.ignored)
         for b in np.flatnonzero(~box.ignored.all(axis=(1, 2))).tolist():
             live = np.flatnonzero(~box.ignored[b].all(axis=0))
             even = live[self.positions[b, live] % 2 == 0]
-            query = even[len(even) // 2] if len(even) else live[0]
-            chosen[b, 0, query] = True
-            masked[b] = ~np.any([self.row((b, h), query) for h in range(box.heads)], axis=0)
-        return chosen, masked
+            rows[b, :, even[len(even) // 2] if len(even) else live[0]] = True
+        return rows
+
+    def masked_for(self, rows: Bools) -> Bools:
+        """Shaped as k's: the keys that none of these rows in their batch row may read."""
+        masked = np.zeros(self.box.keys_shape, dtype=bool)
+        masked[rows.any(axis=(1, 2))] = True
+        for b, h, query in np.argwhere(rows):
+            masked[b] &= ~self.row((b, h), query)
+        return masked
 
     def recent_keys(self) -> Ints:
         """One block of keys: the last that the last query reads."""

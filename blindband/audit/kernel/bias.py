@@ -17,7 +17,8 @@ FIT_MARGIN = 3  # e-folds above the floor at which a weight may vanish, as the l
 class Bias:
     """Each row's least, largest and total weight, and a line of log weight y against distance d."""
 
-    def __init__(self, box: Kernel, precision: Precision) -> None:
+    def __init__(self, box: Kernel, keys: Ints, precision: Precision) -> None:
+        self.keys = keys
         self.precision = precision
         self.least = np.full(box.ignored.shape, np.inf)
         self.largest = np.zeros(box.ignored.shape)
@@ -59,9 +60,9 @@ class Bias:
         return self.is_multiple(self.largest, 1, self.least) | (self.total == 0)
 
 
-def counted_twice(box: Kernel, keys: Ints, bias: Bias) -> list[str]:
+def counted_twice(box: Kernel, bias: Bias) -> list[str]:
     """A head whose rows are level, but for some weights that are double the others."""
-    level = bias.level_rows()
+    keys, level = bias.keys, bias.level_rows()
     has_three_keys = bias.sums[:, :, 0] > 2  # any two weights could be a slope
     doubled = ~level & bias.is_multiple(bias.largest, 2, bias.least) & has_three_keys
     suspects = doubled & (level | doubled | ~has_three_keys).all(axis=2, keepdims=True)
@@ -69,7 +70,8 @@ def counted_twice(box: Kernel, keys: Ints, bias: Bias) -> list[str]:
         return []
     b, h, query = np.argwhere(suspects)[0]
     row = np.hstack([box.weights(0.0, 0.0, block)[b, h, query] for block in box.blocks(keys)])
-    once, twice = (bias.is_multiple(row, times, bias.least[b, h, query]) for times in (1, 2))
+    least = row.min(where=row > 0, initial=np.inf)
+    once, twice = (bias.is_multiple(row, times, least) for times in (1, 2))
     if not twice.any() or not (once | twice | (row == 0)).all():
         return []
     return [

@@ -8,13 +8,9 @@ import numpy as np
 from ...core.intervals import Bools
 from ..segments import PADDING
 from .allowed import Allowed
+from .calls import Row
 
-Row = tuple[int, ...]  # a batch row, a query head and a query
 Entry = tuple[int, ...]  # a batch row, a head of q or k, and a position
-
-
-def first_index(flags: Bools) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))
 
 
 def first_needed(changed: Bools, breaks: Callable[[Bools], bool]) -> Entry:
@@ -32,7 +28,10 @@ def blamed_key(allowed: Allowed, row: Row, entry: Entry) -> tuple[str, str]:
     if (key_row, key_head) != (b, own_head):
         cause = "wrong key head" if key_row == b else "wrong batch row"
         place = f"batch row {key_row}, key head {key_head}"
-        return cause, f"key {key} of {place}; expected batch row {b}, key head {own_head}"
+        expected = f"batch row {b}, key head {own_head}"
+        if key_row == b:
+            expected += f", as head h reads key head h // {allowed.box.group}"
+        return cause, f"key {key} of {place}; expected {expected}"
     if allowed.row((b, h), query)[key]:
         cause = "k is read from the wrong place, or blocks of keys are merged wrongly"
     elif allowed.ids[b, key] == PADDING:

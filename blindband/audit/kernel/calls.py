@@ -1,6 +1,7 @@
 """Calling a kernel. With a one-hot v, its output is its attention weights, exactly."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,30 +9,42 @@ import numpy as np
 from ...core.arrays import Array, check_supported, finfo, host, like, no_grad
 from ...core.intervals import Bools, Floats, Ints
 from ..inputs import positions_to_try
+from ..messages import attempt, failure
 from ..precision import FLOAT16, FLOAT32
 
 KernelFunction = Callable[[Any, Any, Any], Any]
 Head = tuple[int, int]  # a batch row, and a query head
+Row = tuple[int, ...]  # a batch row, a query head and a query
 MAX_WEIGHTS = 2**31  # batch x heads x queries x keys tried: minutes to read, and 8 GB to hold
 LAYOUT = "(batch, heads, positions, features)"
 SWAPPED = f"; are positions and heads swapped? The order is {LAYOUT}"
 NO_SET = -1
 
 
+def first_index(flags: Bools) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))
+
+
+def row_text(row: Row) -> str:
+    return "batch row {}, head {}: query {}".format(*row)
+
+
 class Kernel:
     """A kernel and its arguments."""
 
     def __init__(
-        self, f: KernelFunction, q: Array, k: Array, v: Array, name: str = "the kernel"
+        self, f: KernelFunction, q: Array, k: Array, v: Array, is_reference: bool = False
     ) -> None:
+        self.is_reference = is_reference
+        self.name = "the reference" if is_reference else "the kernel"
         if not callable(f):
-            raise ValueError(f"{name} must be a function of q, k and v")
+            raise ValueError(f"{self.name} must be a function of q, k and v")
         _check_shapes(q, k, v)
-        self.f = f
-        self.name = name
+        self.f = partial(attempt, self.name, f) if is_reference else f
         self.arrays = (q, k, v)
         self.batch, self.heads, self.queries, self.key_width = map(int, q.shape)
         _, self.key_heads, self.n, self.width = map(int, v.shape)
+        self.group = self.heads // self.key_heads  # query heads to a key head
         self.swapped_hint = SWAPPED if self.key_heads > self.n else ""
         self.eps = max(float(finfo(x).eps) for x in self.arrays)
         self.dtype: Any = np.float64 if self.eps < FLOAT32.eps else np.float32
@@ -46,7 +59,7 @@ class Kernel:
         return ((b, h) for b in range(self.batch) for h in range(self.heads))
 
     def key_head(self, h: int) -> int:
-        return h // (self.heads // self.key_heads)
+        return h // self.group
 
     def keys_to_try(self, inputs: Iterable[int] | None) -> Ints:
         return positions_to_try(inputs, self.n, self.batch * self.heads * self.queries, MAX_WEIGHTS)
@@ -76,10 +89,19 @@ class Kernel:
         pairs = zip(self.arrays, values, strict=True)
         return self.call(*(like(x, own) for x, own in pairs))
 
-    def finite(self, output: Floats) -> Floats:
-        if not np.isfinite(output).all():
-            raise ValueError(f"{self.name} returned NaN or infinity, and not just for padding")
-        return output
+    def non_finite(self, output: Floats) -> list[str]:
+        rows = np.asarray(~np.isfinite(output).all(axis=3))
+        return [f"{row_text(first_index(rows))} is NaN or infinite"] if rows.any() else []
+
+    def finite(self, output: Floats, inputs: str) -> Floats:
+        """NaN from finite inputs is a kernel's fault. From a reference, it leaves no answer."""
+        __tracebackhide__ = True
+        if not (lines := self.non_finite(output)):
+            return output
+        title = f"{self.name} returns NaN or infinity for {inputs}"
+        if self.is_reference:
+            raise ValueError(f"{title}: {lines[0]}")
+        raise failure([title, *lines, "if that query is padding, say so with segments="])
 
     def shares(self, q: Any, k: Any, sets: Ints) -> Floats:
         """Feature c of the output is the weight on all the keys whose set is c."""

@@ -1,34 +1,48 @@
-"""Whose q, k and v each row is made from. These rules hold under any scale, bias, cap or RoPE."""
+"""Whose q, k and v each row depends on. These rules hold under any scale, cap or RoPE."""
+
+import math
+from collections.abc import Iterator
+from itertools import starmap
 
 import numpy as np
 
 from ...core.intervals import Bools, Floats
-from ..precision import ROUNDINGS, Precision, shares_off
+from ..precision import ROUNDINGS, shares_off
 from .allowed import Allowed
-from .bias import Bias
-from .blame import Row, blamed_key, first_index, first_needed
-from .calls import NO_SET
-from .noise import Noise
+from .bias import Bias, counted_twice
+from .blame import blamed_key, first_needed
+from .calls import NO_SET, Kernel, Row, first_index, row_text
+from .noise import LOUD, Sample, shifted
 
-LOUD = 4  # times the size of the noise, for a change that must show
+OVER_ANY_SINK = 15  # a score beside which a sink logit has no weight, yet exp fits in float32
 VERY_LOUD = 64  # enough for a shared quantisation scale to cost the other values six bits
 MOST_OF_A_ROW = 0.9  # where one key has more of the weight, the scores hardly matter
-ROUNDS = 10  # in each, a random half of the keys, or of the queries, is changed
+FEWEST_ROUNDS = 10  # in each, a random half of the keys, or of the queries, is changed
 
 
-class Sources:
-    def __init__(
-        self, allowed: Allowed, noise: Noise, precision: Precision, rng: np.random.Generator
-    ) -> None:
-        self.box = allowed.box
+def _random_halves(shape: tuple[int, ...]) -> Iterator[Bools]:
+    """Each entry has a code of its own, a bit to a round, so any two are parted in some round."""
+    count = math.prod(shape)
+    rounds = max(FEWEST_ROUNDS, count.bit_length())
+    codes = np.random.default_rng(0).choice(2**rounds, shape, replace=False)
+    return ((codes >> bit) % 2 == 1 for bit in range(rounds))
+
+
+class Dependence:
+    def __init__(self, box: Kernel, allowed: Allowed, noise: Sample, bias: Bias) -> None:
+        self.box = box
         self.allowed = allowed
         self.noise = noise
-        self.precision = precision
-        self.rng = rng
+        self.output = box(*noise)
+        self.bias = bias
+        self.precision = bias.precision
 
     def _moved(self, q: Floats, k: Floats, v: Floats, eps: float) -> Bools:
         """The rows that are farther from their outputs on noise than both can have been rounded."""
-        return shares_off(self.box(q, k, v), self.noise.output) > 2 * ROUNDINGS * eps
+        return shares_off(self.box(q, k, v), self.output) > 2 * ROUNDINGS * eps
+
+    def doubled_keys(self) -> list[str]:
+        return counted_twice(self.box, self.bias)
 
     def foreign_values(self) -> list[str]:
         """A row has no weight at all on the v of another batch row or key head."""
@@ -51,22 +65,23 @@ class Sources:
         b, h, query = row
         return [f"batch row {b}, head {h}: {cause}, e.g. query {query} reads {key}"]
 
-    def unread_queries(self, bias: Bias) -> list[str]:
+    def unread_queries(self) -> list[str]:
         """A head that shares its weight among keys moves with this call's q."""
-        box, noise = self.box, self.noise
+        box, noise, bias = self.box, self.noise, self.bias
         still = np.asarray((bias.largest < MOST_OF_A_ROW * bias.total).any(axis=2))
         for size in (LOUD, -LOUD):
-            box(noise.q, noise.k, noise.v)  # what a kernel that lags by a call will use next
+            box(*noise)  # what a kernel that lags by a call will use next
             other = box(size * np.roll(noise.q, 1, axis=3), noise.k, noise.v)
-            moves = shares_off(other, noise.output).max(axis=2)
+            moves = shares_off(other, self.output).max(axis=2)
             still &= moves <= max(box.eps, self.precision.eps / ROUNDINGS)
         if not still.any():
             return []
         b, h = first_index(still)
         return [f"batch row {b}, head {h}: q or k is not read: no output moves with this call's q"]
 
-    def unread_key(self, row: Row, key: int, bias: Bias) -> list[str]:
+    def unread_key(self, row: Row, key: int) -> list[str]:
         """In a row with no bias and several keys, a key's weight moves with its own k."""
+        bias = self.bias
         if not bias.level_rows()[row[:2]].all() or bias.largest[row] >= bias.total[row]:
             return []
         is_key = (np.arange(self.box.n) == key)[:, None]
@@ -85,8 +100,7 @@ class Sources:
     def misplaced_keys(self) -> list[str]:
         """A softmax gives key j the weight exp(s[j]) / Z. When the k of other keys changes, only Z
         does, so the keys that were left alone keep their ratios."""
-        for _ in range(ROUNDS):
-            changed = self.rng.random(self.box.keys_shape) < 1 / 2
+        for changed in _random_halves(self.box.keys_shape):
             if lines := self._ratios_lost(changed):
                 return lines
         return []
@@ -100,10 +114,10 @@ class Sources:
 
         def lost(some: Bools) -> Bools:
             after = box.shares(self.noise.q, self.noise.k * some[..., None], pools)
-            with np.errstate(all="ignore"):  # NaN, which is no fault, where a row has no such key
-                factor = after.sum(axis=3, keepdims=True) / before.sum(axis=3, keepdims=True)
-                allowed = slack(after, box.n, keys) + np.abs(factor) * slack(before, box.n, keys)
-                return (np.abs(after - factor * before) > allowed).any(axis=3)
+            # It is NaN, which is no fault, where a row has no such key.
+            factor = after.sum(axis=3, keepdims=True) / before.sum(axis=3, keepdims=True)
+            allowed = slack(after, box.n, keys) + np.abs(factor) * slack(before, box.n, keys)
+            return (np.abs(after - factor * before) > allowed).any(axis=3)
 
         if not (rows := lost(changed)).any():
             return []
@@ -114,15 +128,30 @@ class Sources:
             f" their ratios with {key}"
         ]
 
-    def masked_keys(self) -> list[str]:
-        """A row does not move with the k of keys that it may not read. One row of each is tried."""
-        noise = self.noise
+    def masked_keys(self, suspect: Row | None) -> list[str]:
+        """A row does not move with the k of keys that it may not read.
+
+        A call can try one row of each batch row. So beside the middle ones, it tries the suspect,
+        and the row whose weights sum to least: a key in the denominator alone lowers that sum.
+        """
+        box = self.box
+        high = shifted(self.noise, OVER_ANY_SINK)
+        sums = box(high.q, high.k, 1)[..., 0]
+        sums[box.ignored | np.isnan(sums)] = np.inf
+        trials = [(self.allowed.middle_rows(), -LOUD)]
+        for row in filter(None, (suspect, first_index(sums == sums.min()))):
+            alone = np.zeros_like(box.ignored)
+            alone[row] = True
+            trials += [(alone, -LOUD), (alone, LOUD)]
+        return next(filter(None, starmap(self._leak_through_k, trials)), [])
+
+    def _leak_through_k(self, tried: Bools, times: float) -> list[str]:
+        noise, masked = self.noise, self.allowed.masked_for(tried)
 
         def moved(changed: Bools) -> Bools:
-            k = np.where(changed[..., None], -LOUD * noise.k, noise.k)
+            k = np.where(changed[..., None], times * noise.k, noise.k)
             return self._moved(noise.q, k, noise.v, self.precision.eps)
 
-        tried, masked = self.allowed.middle_queries()
         if not (rows := moved(masked) & tried).any():
             return []
         b, h, query = row = first_index(rows)
@@ -132,34 +161,31 @@ class Sources:
             " gives that key no weight, so check the denominator"
         ]
 
-    def masked_values(self) -> str:
+    def masked_values(self) -> list[str]:
         """A warning if a row moves with the size of values that it may not read."""
-        noise, (tried, masked) = self.noise, self.allowed.middle_queries()
+        noise, tried = self.noise, self.allowed.middle_rows()
+        masked = self.allowed.masked_for(tried)
         positions = self.allowed.positions.max(axis=1, where=tried[:, 0], initial=0)
         future = masked & (np.arange(self.box.n) > positions[:, None, None])
         for leak, louder in (("future leak", future), ("leak from masked positions", masked)):
             v = np.where(louder[..., None], VERY_LOUD * noise.v, noise.v)
-            if (
-                louder.any()
-                and (rows := self._moved(noise.q, noise.k, v, self.box.eps) & tried).any()
-            ):
-                b, h, query = first_index(rows)
-                return (
-                    f"{leak} through v: in batch row {b}, head {h}, query {query} moves with the"
-                    " size of values that it does not read, as when v is quantised with a shared"
-                    " scale"
-                )
-        return ""
+            rows = self._moved(noise.q, noise.k, v, self.box.eps) & tried
+            if louder.any() and rows.any():
+                return [
+                    f"{leak} through v: in {row_text(first_index(rows))} moves with the size of"
+                    " values that it does not read, as when v is quantised with a shared scale"
+                ]
+        return []
 
     def foreign_queries(self) -> list[str]:
         """A row does not move with any query but its own."""
-        noise, shape = self.noise, self.box.ignored.shape
+        noise = self.noise
 
         def moved(changed: Bools) -> Bools:
             q = np.where(changed[..., None], -noise.q, noise.q)
             return self._moved(q, noise.k, noise.v, self.precision.eps)
 
-        for changed in self.rng.random((ROUNDS, *shape)) < 1 / 2:
+        for changed in _random_halves(self.box.ignored.shape):
             if (rows := moved(changed) & ~changed).any():
                 break
         else:
@@ -173,3 +199,12 @@ class Sources:
             cause = "future leak through q" if other > query else "leak from another query"
             source = f"query {other}"
         return [f"batch row {b}, head {h}: {cause}, e.g. query {query} moves with {source}"]
+
+
+CAUSES = (  # the plainest first
+    Dependence.doubled_keys,
+    Dependence.foreign_values,
+    Dependence.unread_queries,
+    Dependence.misplaced_keys,
+    Dependence.foreign_queries,
+)

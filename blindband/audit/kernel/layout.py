@@ -6,9 +6,10 @@ from ...core.arrays import host, lent, overwrite
 from ...core.intervals import Bools, Floats
 from ..precision import ROUNDINGS, Precision, shares_off
 from .allowed import Allowed
-from .blame import first_index
-from .noise import root_mean_square
+from .calls import Kernel, first_index, row_text
+from .noise import Sample, root_mean_square
 
+OWN = "your own arrays"
 MOST_SLACK = 0.5  # of an output's size; misread memory changes all of it
 
 
@@ -28,32 +29,36 @@ def reads_nan(allowed: Allowed) -> bool:
     return bool((q & ~box.ignored).any())
 
 
-def layout_faults(allowed: Allowed, precision: Precision) -> list[str]:
-    box = allowed.box
-    values = [host(x).copy() for x in box.arrays]
+def finite_values(box: Kernel) -> Sample:
+    """The caller's values, with 0 at each position that holds a NaN or infinity."""
+    return Sample(*(np.where(_spoilt(x)[..., None], 0, x) for x in map(host, box.arrays)))
+
+
+def _output_as_given(box: Kernel) -> Floats:
+    before = [host(x).copy() for x in box.arrays]
     try:
-        own = box.call(*map(lent, box.arrays))
+        return box.call(*map(lent, box.arrays))
     finally:
-        for x, saved in zip(box.arrays, values, strict=True):
+        for x, saved in zip(box.arrays, before, strict=True):
             if not np.array_equal(host(x), saved, equal_nan=True):  # the kernel wrote to it
                 overwrite(x, saved)
-    was_spoilt = any(_spoilt(x).any() for x in values)
-    for x in values:
-        x[_spoilt(x)] = 0
 
+
+def layout_faults(box: Kernel, precision: Precision) -> list[str]:
+    own, values = _output_as_given(box), finite_values(box)
     # Another layout may take another order of sums, and large scores magnify that.
-    scores = max(1.0, root_mean_square(values[0]) * root_mean_square(values[1]))
+    scores = max(1.0, root_mean_square(values.q) * root_mean_square(values.k))
     slack = min(2 * ROUNDINGS * precision.eps * scores, MOST_SLACK)
-    wrong = shares_off(own, box.finite(box(*values))) > slack
+    wrong = shares_off(own, box.finite(box(*values), OWN)) > slack
     if not wrong.any():
         return []
-    b, h, query = row = first_index(wrong)
-    if was_spoilt and _spoilt(own)[row]:
+    row = first_index(wrong)
+    if _spoilt(own)[row] and any(_spoilt(host(x)).any() for x in box.arrays):
         return [
-            f"batch row {b}, head {h}: NaN or infinity leaks from padding or masked positions, e.g."
-            f" into query {query}. A weight of 0 does not remove it"
+            f"NaN or infinity leaks from padding or masked positions, e.g. into {row_text(row)}."
+            " A weight of 0 does not remove it"
         ]
     return [
-        f"batch row {b}, head {h}: query {query} has one output for your arrays and another for"
-        " fresh copies of them, as when a kernel ignores the strides of a view"
+        f"{row_text(row)} has one output for your arrays and another for fresh copies of them, as"
+        " when a kernel ignores the strides of a view"
     ]

@@ -1,14 +1,16 @@
-"""A kernel on random q, k and v, and how it rounds them, which their types alone cannot tell."""
+"""Random q, k and v, and how a kernel rounds them, which their types alone cannot tell."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ...core.arrays import finfo, host, like
+from ...core.arrays import host, least_number, like
 from ...core.intervals import Floats, Ints
 from ..precision import BFLOAT16, FLOAT16, FLOAT32, Precision, check_repeats
 from .calls import Kernel
 
+LOUD = 4  # times the size of the noise, for a change that must show
 BFLOAT16_BITS = np.uint32(0xFFFF0000)  # of a float32
 STEP = 2.0**-8  # enough to change how bfloat16 rounds, while its cube is near float32's rounding
 EPS_IN_SIGMAS = 4  # a type's eps is about this many standard deviations of one rounding
@@ -16,29 +18,47 @@ FINEST_EPS = 1e-6  # float64 kernels often do a part in float32
 HALF_FROM = 2e-5  # rounding above this comes from a 16-bit float somewhere
 
 
-@dataclass(frozen=True)
-class Noise:
-    """Random q, k and v, and the kernel's output for them."""
-
+class Sample(NamedTuple):
     q: Floats
     k: Floats
     v: Floats
-    output: Floats
 
 
-def draw_noise(box: Kernel, rng: np.random.Generator, size_of_k: float = 1) -> Noise:
+def draw_noise(box: Kernel, size_of_k: float = 1) -> Sample:
     """Normal values, rounded to bfloat16 and to the caller's types, so that casts lose nothing."""
-    values: list[Floats] = []
+    rng, values = np.random.default_rng(0), list[Floats]()
     for x, size in zip(box.arrays, (1, size_of_k, 1), strict=True):
         drawn = rng.standard_normal(x.shape, np.float32) * np.float32(size)
         drawn.view(np.uint32)[...] &= BFLOAT16_BITS
         values.append(host(like(x, drawn)).astype(box.noise_dtype))
-    q, k, v = values
-    box(q, k, v)  # so that a kernel which uses its last call's q is a fault, and not unrepeatable
-    return Noise(q, k, v, box.finite(box(q, k, v)))
+    return Sample(*values)
 
 
-def score_spread(box: Kernel, noise: Noise, keys: Ints) -> float:
+def shifted(noise: Sample, score: float) -> Sample:
+    """The noise with that much added to every score, by a constant in the last feature of q and k.
+
+    v gets one too, so that the output shows what the weights sum to.
+    """
+    q, k, v = (x.copy() for x in noise)
+    # The noise's own scores are about 1, so the scale is about 1 / (√D times the size of k).
+    constant = (abs(score) * q.shape[3] ** 0.5) ** 0.5
+    q[..., -1] = constant
+    k[..., -1] = np.sign(score) * constant * root_mean_square(noise.k)
+    v[..., -1] = LOUD
+    return Sample(q, k, v)
+
+
+def jiggled(sample: Sample, eps: float, rng: np.random.Generator) -> Sample:
+    """k and v as rounding might leave them: off in each number, and in each key's score as one."""
+
+    def errors(*shape: int) -> Floats:
+        return 1 + eps * rng.standard_normal(shape, np.float32).astype(np.float64)
+
+    q, k, v = sample
+    return Sample(q, k * errors(*k.shape) * errors(*k.shape[:3], 1), v * errors(*v.shape))
+
+
+def score_spread(box: Kernel, noise: Sample, keys: Ints) -> float:
     """The standard deviation of a row's scores for these keys; 1 if no row has two of them.
 
     The log of a weight, less its log at k = 0, is its score plus a constant for the row.
@@ -50,13 +70,14 @@ def score_spread(box: Kernel, noise: Noise, keys: Ints) -> float:
 
 
 def root_mean_square(x: Floats) -> float:
-    return float(np.sqrt(np.square(x, dtype=np.result_type(x, np.float32)).mean()))
+    return float(np.sqrt(np.square(x, dtype=np.float64).mean()))
 
 
-def measured_precision(box: Kernel, noise: Noise) -> Precision:
+def measured_precision(box: Kernel, noise: Sample) -> Precision:
     """Take three small steps along a line. A smooth function has next to no third difference, so
     what is left of it is rounding."""
-    first, difference = (box.finite(box(noise.q, noise.k, noise.v)) for _ in range(2))
+    box(*noise)  # so that a kernel which uses its last call's q is a fault, and not unrepeatable
+    first, difference = (box.finite(box(*noise), "random q, k and v") for _ in range(2))
     size = root_mean_square(first) or 1.0
     if root_mean_square(difference - first) > BFLOAT16.stray * size:
         check_repeats(box.name, first, difference, 0, "Turn off dropout, and reset any cache")
@@ -68,5 +89,5 @@ def measured_precision(box: Kernel, noise: Noise) -> Precision:
     eps = max(box.eps, EPS_IN_SIGMAS * sigma, FINEST_EPS)
     if eps < HALF_FROM:
         return replace(FLOAT32, eps=eps)
-    least_numbers = [float(finfo(x).tiny) * float(finfo(x).eps) for x in box.arrays]  # for fp8
-    return replace(FLOAT16, eps=max(eps, FLOAT16.eps), floor=max(FLOAT16.floor, *least_numbers))
+    floor = max(FLOAT16.floor, *map(least_number, box.arrays))  # fp8's is higher
+    return replace(FLOAT16, eps=max(eps, FLOAT16.eps), floor=floor)

@@ -8,8 +8,7 @@ from ..pairs import Expected, Found
 from ..precision import BFLOAT16, ROUNDINGS
 from .allowed import Allowed
 from .bias import Bias
-from .blame import first_index
-from .calls import Head, Kernel
+from .calls import Head, Kernel, first_index
 
 LEAST_DESCRIBED = 2**18  # pairs that a message may look at, however small q is
 
@@ -17,9 +16,9 @@ LEAST_DESCRIBED = 2**18  # pairs that a message may look at, however small q is
 class Zeros:
     """For each row: its largest weight on a masked key, and its nearest allowed key with none."""
 
-    def __init__(self, allowed: Allowed, keys: Ints, bias: Bias) -> None:
+    def __init__(self, allowed: Allowed, bias: Bias) -> None:
         self.allowed = allowed
-        self.keys = keys
+        self.keys = bias.keys
         self.bias = bias
         self.largest_extra = np.zeros(allowed.box.ignored.shape)
         self.nearest_missing = np.full(self.largest_extra.shape, np.inf)

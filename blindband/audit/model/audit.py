@@ -1,13 +1,12 @@
 """Hold a transformers model against its stack: each layer alone, its cache, then `generate`."""
 
+import copy
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import product
 from typing import Any
-
-import numpy as np
 
 from ...core.arrays import is_from, no_grad
 from ...core.layers import Layer
@@ -15,23 +14,20 @@ from ...core.stacks import context_and_position
 from ...read.arguments import StackLike, layers_of
 from ...read.config import read_config
 from ...read.loading import IN_PYTHON
+from ...read.unknown_family import DECODER_CLASS
 from ..inputs import check_atol
-from ..messages import failure
-from ..precision import FLOAT32, allowed_differences
+from ..messages import CallFailed, failure
+from ..precision import FLOAT32
 from ..schedules import (
-    Call,
-    CallFailed,
     Difference,
-    first_difference,
     in_pieces,
     prefill_then,
 )
-from .generate import generated_and_one_pass
-from .harness import FINAL, Harness, NoCache
+from .generate import LAST_TOKENS, SHORT_PREFILL, Generation
+from .harness import Harness, NoCache
 from .layerwise import Block, LayerAudit
 from .positions import length_to_try, rope_lines
 
-SHORT_PREFILL, LAST_TOKENS = 2, 3
 CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
 CHUNKS_MAY_ERR = 32  # times as much as single tokens did
 ADVICE = replace(
@@ -57,7 +53,7 @@ def assert_model(
     _check_model(model)
     if atol is not None:
         check_atol(atol)
-    reading = read_config(model.config, ADVICE) if stack is None else None
+    reading = read_config(_live_config(model), ADVICE) if stack is None else None
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
     n = length_to_try(model, layers, n)
     context_and_position(layers, n, -1)
@@ -71,12 +67,15 @@ def assert_model(
             masks = _blocks(reading.masks, depth) if reading else None
             audit = LayerAudit(harness, _blocks(layers, depth), masks, atol)
             lines = audit.reach_faults() or _cache_faults(audit, layers, chunked)
-        lines = lines or _generate_faults(audit)
+        generation = Generation(harness, atol)
+        lines = lines or generation.faults()
     if lines:
         raise failure(lines)
 
     for note, where in audit.notes.items():
         warnings.warn(f"{note}, in layers {sorted(where)}" if where else note, stacklevel=2)
+    for note in generation.notes:
+        warnings.warn(note, stacklevel=2)
     if (precision := harness.precision).eps > FLOAT32.eps and atol is None:
         warnings.warn(
             f"the model computes in {precision.name}, so a cache that is under"
@@ -122,6 +121,18 @@ def _check_model(model: Any) -> None:
     raise ValueError("assert_model takes a transformers model; assert_stream takes any function")
 
 
+def _live_config(model: Any) -> Any:
+    """A config names the classes that it was saved from, which need not be this model's."""
+    config = copy.deepcopy(model.config)
+    for part in (config.get_text_config(), config):
+        part.architectures = part.auto_map = None
+    heads = [
+        kind.__name__ for kind in type(model).__mro__ if re.search(DECODER_CLASS, kind.__name__)
+    ]
+    config.architectures = heads[-1:]  # the class that any subclass of the user's began from
+    return config
+
+
 def _blocks(stack: Sequence[Layer], depth: int) -> list[Block]:
     each = len(stack) // depth
     return [tuple(stack[start : start + each]) for start in range(0, len(stack), each)]
@@ -159,32 +170,3 @@ def _cache_lines(audit: LayerAudit, found: Difference, what: str) -> list[str]:
     title = f"{audit.name(found.part)}: {what} differs from one prefill, whose reach is right"
     rope = rope_lines(audit.harness.model.config, audit.n)
     return [title, str(found), *audit.cause(found), *rope, *found.atol_advice]
-
-
-def _generate_faults(audit: LayerAudit) -> list[str]:
-    """With a short prompt and a long one; with the default cache, and a static one if it runs."""
-    harness, n = audit.harness, audit.n
-    if not harness.model.can_generate():  # it has no head
-        return []
-    tokens = np.random.default_rng(0).choice(harness.words, n)
-    for cache, prompt in product((None, "static"), (SHORT_PREFILL, n - LAST_TOKENS)):
-        try:
-            steps, once = generated_and_one_pass(
-                harness.model, tokens, prompt, harness.device, cache
-            )
-        except CallFailed as error:
-            if cache is None:
-                audit.notes[f"{error}, so it was not checked"] = set()
-            continue
-        allowed = {FINAL: allowed_differences(once, harness.precision.recut, audit.atol)}
-        if found := first_difference((Call(n),), [{FINAL: steps}], {FINAL: once}, allowed):
-            found = replace(found, position=prompt - 1 + found.position)
-            return [
-                f"generate, with the {cache or 'default'} cache, gives other logits than one pass"
-                " over its result",
-                f"after a prompt of {prompt} tokens, {found.off}",
-                "each layer and the default cache are right when fed by hand, so check the masks"
-                " and positions under generate",
-                *found.atol_advice,
-            ]
-    return []

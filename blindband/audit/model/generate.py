@@ -1,53 +1,132 @@
-"""The model as users run it: the logits of each step of `generate`, and of one pass.
+"""The model as users run it: `generate` beside one pass, and a padded row beside itself alone.
 
 Nothing here is hooked or fed, so the model makes its own masks, positions and cache.
 """
 
 import sys
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...core.arrays import host
 from ...core.intervals import Floats, Ints
-from ..schedules import CallFailed, one_line
+from ..messages import CallFailed, attempt, paragraph
+from ..precision import allowed_differences
+from ..schedules import Call, Difference, first_difference
+from .harness import FINAL, Harness
+
+SHORT_PREFILL, LAST_TOKENS = 2, 3
+GREEDY_TO_THE_END = {  # whatever the model's generation_config says
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "eos_token_id": None,
+    "stop_strings": None,
+    "max_time": None,
+    "use_cache": True,
+    "disable_compile": True,
+    "output_logits": True,
+    "return_dict_in_generate": True,
+}
 
 
-def generated_and_one_pass(
-    model: Any, tokens: Ints, prompt: int, device: Any, cache: str | None
-) -> tuple[Floats, Floats]:
-    """The logits after a prompt of that length, (steps, vocabulary), by both routes.
+class Generation:
+    def __init__(self, harness: Harness, atol: float | None) -> None:
+        self.harness = harness
+        self.model = harness.model
+        self.atol = atol
+        self.tokens, self.other_tokens = np.random.default_rng(0).choice(
+            harness.words, (2, harness.n)
+        )
+        self.notes: list[str] = []
 
-    Left to itself a model may stop, or repeat one token and so hide a fault of its cache. So each
-    step has one token to choose from.
-    """
-    torch = sys.modules["torch"]
-    ids = torch.tensor(tokens[None, :prompt], device=device)
-    attributes = dict(vars(model))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the model's own settings for sampling
-            out = model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=len(tokens) - prompt,
-                prefix_allowed_tokens_fn=lambda row, so_far: [int(tokens[len(so_far)])],
-                do_sample=False,
-                num_beams=1,
-                num_return_sequences=1,
-                use_cache=True,
-                cache_implementation=cache,
-                disable_compile=True,
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
-        whole = model(input_ids=out.sequences[:, :-1], use_cache=False, return_dict=True).logits
-    except Exception as error:
-        raise CallFailed(f"generate raised {one_line(error)}") from error
-    finally:  # generate keeps a static cache, or its length, on the model
-        vars(model).clear()
-        vars(model).update(attributes)
-    steps, once = host(torch.cat(out.logits)), host(whole[0, prompt - 1 :])
-    barred = np.isneginf(steps) & np.isneginf(once)  # tokens that the model never gives
-    return np.where(barred, 0.0, steps), np.where(barred, 0.0, once)
+    def faults(self) -> list[str]:
+        """With the default cache and the static one. A padded batch gives only a note."""
+        if not self.model.can_generate():
+            self.notes.append("the model has no head, so generate and padding were not checked")
+            return []
+        for cache in ("default", "static"):
+            try:
+                if lines := self._against_one_pass(cache):
+                    return lines
+            except CallFailed as error:
+                self.notes.append(f"{error}, so it was not checked with the {cache} cache")
+        try:
+            self._pad_a_row()
+        except CallFailed as error:
+            self.notes.append(f"{error}, so a padded batch was not checked")
+        return []
+
+    def _against_one_pass(self, cache: str) -> list[str]:
+        ids = self._tensor(self.tokens[None, :-1])
+        once = attempt("the model", self.model, input_ids=ids, use_cache=False, return_dict=True)
+        for prompt in (SHORT_PREFILL, len(self.tokens) - LAST_TOKENS):
+            steps = self._steps(self.tokens[None], prompt, cache=cache)
+            if found := self._difference(steps, host(once.logits[0, prompt - 1 :]), prompt):
+                return [
+                    f"generate, with the {cache} cache, gives other logits than one pass over its"
+                    " result",
+                    f"after a prompt of {prompt} tokens, {found.off}",
+                    "each layer and the default cache are right when fed by hand, so check the"
+                    " masks and positions under generate",
+                    *found.atol_advice,
+                ]
+        return []
+
+    def _pad_a_row(self) -> None:
+        """The second of two prompts is mostly padding, so that a state has no time to forget it."""
+        width = len(self.tokens) // 2
+        pads, row = 3 * width // 4, self.tokens.copy()
+        row[:pads] = getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
+        alone = self._steps(row[None, pads:], width - pads)
+        padded = self._steps(np.stack([self.other_tokens, row]), width, pads)
+        if found := self._difference(padded, alone, width - pads):
+            title = "under generate, a left-padded row in a batch gives other logits than alone"
+            place = f"after {pads} pads and a prompt of {width - pads} tokens, {found.off}"
+            self.notes.append(paragraph([title, place, "some families take no padding or batch"]))
+
+    def _tensor(self, values: Ints) -> Any:
+        return sys.modules["torch"].tensor(values, device=self.harness.device)
+
+    def _steps(self, rows: Ints, prompt: int, pads: int = 0, cache: str = "default") -> Floats:
+        """The last row's logits at each step after the prompt, as (steps, vocabulary).
+
+        Left to itself a model may stop, or repeat one token and so hide a fault of its cache. So
+        nothing ends it early, and each step has one token to choose from.
+        """
+        ids, mask = self._tensor(rows), self._tensor(np.ones_like(rows[:, :prompt]))
+        mask[-1, :pads] = 0
+
+        def force(so_far: Any, scores: Any) -> Any:
+            return scores.new_full(scores.shape, -np.inf).scatter(1, ids[:, [so_far.shape[1]]], 0)
+
+        attributes, count = dict(vars(self.model)), rows.shape[1] - prompt
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about the model's own settings for sampling
+                out = attempt(
+                    "generate",
+                    self.model.generate,
+                    input_ids=ids[:, :prompt],
+                    attention_mask=mask,
+                    max_new_tokens=count,
+                    logits_processor=[force],
+                    cache_implementation=None if cache == "default" else cache,
+                    **GREEDY_TO_THE_END,
+                )
+        finally:  # generate keeps a static cache, or its length, on the model
+            vars(self.model).clear()
+            vars(self.model).update(attributes)
+        if len(out.logits) < count:
+            raise CallFailed(f"generate stopped after {len(out.logits)} of {count} steps")
+        return np.array([host(step[-1]) for step in out.logits])
+
+    def _difference(self, steps: Floats, right: Floats, prompt: int) -> Difference | None:
+        barred = np.isneginf(steps) & np.isneginf(right)  # tokens that the model never gives
+        steps, right = np.where(barred, 0.0, steps), np.where(barred, 0.0, right)
+        allowed = allowed_differences(right, self.harness.precision.recut, self.atol)
+        schedule = (Call(len(steps)),)
+        found = first_difference(schedule, [{FINAL: steps}], {FINAL: right}, {FINAL: allowed})
+        return found and replace(found, position=prompt - 1 + found.position)

@@ -12,8 +12,9 @@ import numpy as np
 
 from ...core.arrays import Array, finfo, host, is_from, like
 from ...core.intervals import Floats, Ints
+from ..messages import CallFailed, attempt
 from ..precision import FLOAT32, precision_with
-from ..schedules import Call, CallFailed, Outputs, one_line
+from ..schedules import Call, Outputs
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
@@ -99,10 +100,7 @@ class Harness:
             slots = self.model.config.conv_kernel if "cache_params" in options else 0
             options["cache_position"] = places + slots
         ids = self.torch.tensor(tokens[None, self.at], device=self.device)
-        try:
-            return self.model(input_ids=ids, return_dict=True, **options)
-        except Exception as error:
-            raise CallFailed(f"the model raised {one_line(error)}") from error
+        return attempt("the model", self.model, input_ids=ids, return_dict=True, **options)
 
     def _by_position(self, part: Any, states: Array) -> Floats:
         """(positions, features). Some models keep several streams, on either side of those."""
@@ -141,10 +139,15 @@ class Harness:
         self.kept = {}
         out = self._call(inputs.tokens, **options)
         final = next((out[x] for x in ("logits", "last_hidden_state") if x in out), out[0])
-        self.kept[FINAL] = self._by_position(
-            FINAL, final[..., :: 1 + final.shape[-1] // KEPT_FEATURES]
-        )
+        self.kept[FINAL] = _pooled(self._by_position(FINAL, final))
         return self.kept, out
+
+
+def _pooled(logits: Floats) -> Floats:
+    """The means of neighbouring features. A token that the model never gives counts as 0."""
+    size = 1 + logits.shape[1] // KEPT_FEATURES
+    logits[np.isneginf(logits)] = 0
+    return np.add.reduceat(logits, range(0, logits.shape[1], size), axis=1) / size
 
 
 def _ordinary_words(config: Any, vocabulary: int) -> Ints:

@@ -17,11 +17,10 @@ from ...read.arguments import StackLike, layers_of
 from ..blackbox import BlackBox, Function
 from ..inputs import check_atol
 from ..length import enough_to_pass
-from ..messages import failure
+from ..messages import CallFailed, attempt, failure
 from ..precision import allowed_differences, precision_between
 from ..reach import check_reach
 from ..schedules import (
-    CallFailed,
     Difference,
     Schedule,
     first_difference,
@@ -30,11 +29,12 @@ from ..schedules import (
     schedule_text,
     simplest,
 )
-from .steps import ROWS, SIZE_HINT, Step, Stream, Trim, places_to_try
+from .steps import ROWS, Step, Stream, Trim, places_to_try
 
 # Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all
 # the late ones are only once in 1,820 times.
 REPEATS, EARLY, LATE = 24, 4, 12
+EVERY_INPUT_UP_TO = 1024  # positions, if x is fed in one call: the reach takes a call for each
 
 
 def assert_stream(
@@ -47,10 +47,14 @@ def assert_stream(
     atol: float | None = None,
     reference: Function | None = None,
     multiple_of: int = 1,
+    chunked: bool = True,
 ) -> None:
     """Raise an AssertionError that names the simplest schedule that fails, unless x gives the same
     outputs however it is cut into calls of step(chunk, state) -> (outputs, state), and the same as
-    reference(x), if that is given."""
+    reference(x), if that is given.
+
+    With chunked=False, only single tokens follow the first call.
+    """
     __tracebackhide__ = True
     stream = Stream(step, x, trim, longest, multiple_of)
     if atol is not None:
@@ -67,7 +71,7 @@ def assert_stream(
         )
 
     with no_grad(x):
-        audit = StreamAudit(stream, layers, atol)
+        audit = StreamAudit(stream, layers, atol, chunked)
         audit.check_fresh_starts()
         if layers:
             audit.check_reach()
@@ -79,6 +83,8 @@ def assert_stream(
             "there is only one way to cut x into calls, so none was compared: pass reference=, a"
             " function of the whole sequence"
         )
+    if trim and not any(call.drafts for schedule in audit.schedules for call in schedule):
+        audit.caveats.append(f"trim was never called: x needs {2 * stream.unit} positions or more")
     for caveat in audit.caveats:
         warnings.warn(caveat, stacklevel=2)
 
@@ -91,17 +97,33 @@ def _baseline_text(stream: Stream) -> str:
     return f"fed {stream.unit} tokens at a time"
 
 
+def _with_size_hint(error: CallFailed) -> ValueError:
+    return ValueError(
+        f"{error}. If only single tokens may follow the prompt, pass chunked=False; if a call may"
+        " take only so many tokens, longest=; if only whole chunks, multiple_of="
+    )
+
+
 class StreamAudit:
-    def __init__(self, stream: Stream, stack: Sequence[Layer], atol: float | None) -> None:
+    def __init__(
+        self, stream: Stream, stack: Sequence[Layer], atol: float | None, chunked: bool
+    ) -> None:
         self.stream = stream
         self.stack = stack
         self.atol = atol
         self.places = places_to_try(stream.n, stack)
-        self.schedules = stream.schedules(self.places)
+        self.schedules = stream.schedules(self.places, chunked)
         self.caveats: list[str] = []
         self.fed = _baseline_text(stream)
+        self.eviction_advice = (
+            "if the cache is meant to evict only after each call, so that the cut matters, pass"
+            f" longest={stream.unit} and reference="
+        )
 
-        self.right = self._run_baseline()
+        try:
+            self.right = self._run_baseline()
+        except CallFailed as error:
+            raise _with_size_hint(error) from error.__cause__
         if len(self.right) < 2 or (stack and len(self.right) != stream.n):
             needed = f"an array of length {stream.n}, as a stack is given" if stack else "2 or more"
             raise ValueError(
@@ -139,8 +161,10 @@ class StreamAudit:
     def _leftover_after(self, length: int) -> str:
         """What goes wrong with x after a sequence of this many other tokens."""
         stream = self.stream
-        with suppress(CallFailed):  # one that ends in an error must leave no trace either
+        try:
             stream.pieces(in_pieces(length, stream.baseline[0].tokens), stream.tokens[::-1])
+        except CallFailed as error:  # a sequence that ends in an error must leave no trace either
+            self.caveats.append(f"x was not run after a whole sequence of other tokens: {error}")
         try:
             again = self._run_baseline()
             if not (found := self._rerun_difference(again, self.right)):
@@ -148,7 +172,7 @@ class StreamAudit:
             if self._has_a_trend([again, *(self._run_baseline() for _ in range(REPEATS))]):
                 return found.off
         except CallFailed as error:  # as when a cache that is never cleared overflows
-            return f"x no longer runs: {str(error).removesuffix(SIZE_HINT)}"
+            return f"x no longer runs: {error}"
         raise ValueError(
             f"step is not repeatable: two runs on the same x differ by {found.amount:.1e}, and"
             " further runs jump about. Turn off dropout, and keep all that changes, such as a"
@@ -173,7 +197,16 @@ class StreamAudit:
         stream = self.stream
         x = stream.given(stream.tokens[: stream.n])
         box = BlackBox(lambda x: stream.outputs(stream.baseline, host(x)), x, self.atol or 0.0)
-        self.caveats += check_reach(box, self.places, self.stack, f"step, {self.fed},")
+        in_one_call, cols = len(stream.baseline) == 1, self.places
+        if in_one_call and stream.n <= EVERY_INPUT_UP_TO:
+            cols = np.arange(stream.n)
+        if len(cols) < stream.n:
+            self.caveats.append(
+                f"the reach was checked for {len(cols)} of {stream.n:,} inputs: for all of them,"
+                " use a shorter x, or assert_reach"
+            )
+        advice = self.eviction_advice if in_one_call else ""
+        self.caveats += check_reach(box, cols, self.stack, f"step, {self.fed},", advice)
 
     def check_schedules(self) -> None:
         __tracebackhide__ = True
@@ -196,15 +229,19 @@ class StreamAudit:
             if self.stack and np.isfinite(found.amount):
                 with suppress(ValueError):  # the difference stands, though its cause is not found
                     lines += self._cause(found)
+            is_bounded = any(layer.extent for layer in self.stack)
+            if not self.stack or (is_bounded and len(stream.baseline) > 1):  # else it is ruled out
+                lines.append(self.eviction_advice)
             raise failure(lines + found.atol_advice)
         if errors:
-            raise errors[0]
+            raise _with_size_hint(errors[0]) from errors[0].__cause__
         self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
 
     def check_against(self, reference: Function) -> None:
         __tracebackhide__ = True
         stream, ours = self.stream, self.right
-        theirs = stream.rows(reference(stream.given(stream.tokens[: stream.n])), "the reference")
+        x = stream.given(stream.tokens[: stream.n])
+        theirs = stream.rows(attempt("the reference", reference, x), "the reference")
         if not len(theirs) or not np.isfinite(theirs).all():
             raise ValueError("the reference returned no rows, or NaN or infinity")
         share = max(self.precision.recut, precision_between(stream.template, theirs).recut)
@@ -236,6 +273,4 @@ class StreamAudit:
         lines = lost_or_leaked(i, cols, holds(reach, cols), moves(found.schedule, cols), due)
         if moves(found.schedule, drafts).any():
             lines.insert(0, f"leaked: output {i} moves with a draft that was trimmed")
-        return lines or [
-            f"the reach of output {i} is right, so a value is wrong, such as a position"
-        ]
+        return lines or [f"the reach of output {i} is right, so a value is wrong"]

@@ -6,22 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Array, host, like
+from ...core.arrays import Array, like
 from ...core.intervals import Floats, Ints
 from ...core.layers import Layer
 from ...core.limits import whole_number
-from ..inputs import Replacer, Values, as_rows, sequence_values
+from ..inputs import Replacer, Values, as_rows, output_values, sequence_values
+from ..messages import attempt
 from ..schedules import (
     DRAFTS,
-    MOST_CALLS,
     Call,
-    CallFailed,
     Outputs,
     Schedule,
     call_by_call,
     in_pieces,
     mixed_sizes,
-    one_line,
     prefill_then,
     with_drafts,
 )
@@ -32,9 +30,6 @@ ROWS = "rows"  # the one part of a step's outputs
 EVERY_PLACE_UP_TO = 128  # positions. The cost is their square, so a longer x gets a choice.
 SPREAD = 16  # places, evenly spread, in that choice
 CHUNK_SIZES = (2, 3, 4, 5, 8, 16, 64, 256)
-SIZE_HINT = (
-    ". If a call may take only so many tokens, pass longest=; if only whole chunks, multiple_of="
-)
 
 
 class Stream:
@@ -69,24 +64,25 @@ class Stream:
 
     def advance(self, tokens: Values, start: int, call: Call, state: Any) -> tuple[Outputs, Any]:
         chunk = tokens[np.r_[start : start + call.tokens, self.n : self.n + call.drafts]]
-        result = _attempt("step", self.step, self.given(chunk), state)
+        result = attempt("step", self.step, self.given(chunk), state)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError(f"step must return (outputs, state), not a {type(result).__name__}")
         outputs, state = result
         if not (call.drafts and self.trim):
             return {ROWS: self.rows(outputs, "step")}, state
 
-        rows = as_rows(host(outputs), len(chunk), "with trim=, step")
-        trimmed = _attempt("trim", self.trim, state, call.drafts)
+        rows = as_rows(output_values(outputs, "step"), len(chunk), "with trim=, step")
+        trimmed = attempt("trim", self.trim, state, call.drafts)
         if trimmed is None and state is not None:
             raise ValueError("trim must return the state, even if it changes it in place")
         return {ROWS: rows[: call.tokens]}, trimmed
 
     def rows(self, outputs: Array, who: str) -> Floats:
         """Any number of rows, all of one width. None stands for no rows."""
-        if outputs is None or not host(outputs).size:
+        values = output_values([] if outputs is None else outputs, who)
+        if not values.size:
             return np.empty((0, 0))
-        rows = as_rows(host(outputs), None, who)
+        rows = as_rows(values, None, who)
         if self.width not in (None, rows.shape[1]):
             raise ValueError(
                 f"{who} returned rows of {rows.shape[1]} numbers, after rows of {self.width}:"
@@ -103,25 +99,19 @@ class Stream:
     def outputs(self, schedule: Schedule, tokens: Values) -> Floats:
         return np.concatenate(self.pieces(schedule, tokens))
 
-    def schedules(self, places: Ints) -> list[Schedule]:
+    def schedules(self, places: Ints, chunked: bool) -> list[Schedule]:
         """All but the baseline. They are laid out in units of `multiple_of` tokens."""
         n, longest, unit = self.n // self.unit, self.longest // self.unit, self.unit
-        cuts = sorted(set((places // unit).tolist()) - {0})
+        cuts = sorted({*(places // unit).tolist(), min(longest, n)} - {0, n})
         schedules = prefill_then(n, cuts, 1, longest) + prefill_then(n, cuts, longest, longest)
-        schedules += [in_pieces(n, size, MOST_CALLS) for size in CHUNK_SIZES if size <= longest]
+        schedules += [in_pieces(n, size) for size in CHUNK_SIZES if size <= longest]
         schedules += [in_pieces(n, longest), *mixed_sizes(n, cuts, longest)]
         if self.trim:
             schedules += with_drafts(n, cuts, longest)
+        if not chunked:
+            schedules = [x for x in schedules if all(c.tokens + c.drafts == 1 for c in x[1:])]
         in_tokens = (tuple(Call(c.tokens * unit, c.drafts * unit) for c in x) for x in schedules)
         return [x for x in dict.fromkeys(in_tokens) if x != self.baseline[: len(x)]]
-
-
-def _attempt(name: str, f: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return f(*args)
-    except Exception as error:
-        hint = SIZE_HINT if name == "step" else ""
-        raise CallFailed(f"{name} raised {one_line(error)}{hint}") from error
 
 
 def places_to_try(n: int, stack: Sequence[Layer]) -> Ints:

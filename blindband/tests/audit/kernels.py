@@ -11,6 +11,7 @@ import blindband as bb
 from blindband.tests import oracle
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+TRAITS = ["sharp scores", "an outlier channel", "a massive token", "a large v", "a small v"]
 
 
 def rounded(x, kind):
@@ -38,6 +39,7 @@ class Case:
     logits: np.ndarray  # sink logits, (heads, 1, 1)
     rope: bool
     norm: bool
+    eager: bool  # q·k is rounded to that type too, as by a plain matmul
     faults: dict = field(default_factory=dict)  # a stage's name: what goes wrong there
 
     @property
@@ -47,7 +49,7 @@ class Case:
 
     def reference(self):
         """The same attention in float64, with one dense softmax and no fault."""
-        return replace(self, kind="float64", softmax="dense", faults={})
+        return replace(self, kind="float64", softmax="dense", eager=False, faults={})
 
     def stage(self, name, value):
         return self.faults.get(name, lambda same: same)(value)
@@ -59,6 +61,7 @@ class Case:
         if self.rope:
             q, k = rotated(q, self.positions), rotated(k, keys[:, None])
         s, bias = q @ k.swapaxes(2, 3) * self.scale, -self.slopes * np.abs(self.positions - keys)
+        s = rounded(s, self.kind) if self.eager else s
         if not self.cap:
             return s + bias
         if self.cap_last:
@@ -164,6 +167,25 @@ def allowed_pairs(layer, ids, positions, heads):
     return np.take_along_axis(square, np.where(positions < 0, n, positions), axis=2)
 
 
+def like_activations(values, rng):
+    """Noise as it is, or with one or two of the traits of a trained model's q, k and v."""
+    q, k, v = values
+    for trait in rng.choice(TRAITS, pick(rng, 0, 1, 1, 2), replace=False):
+        channel, token = rng.integers(q.shape[3]), pick(rng, 0, rng.integers(k.shape[2]))
+        if trait == "sharp scores":
+            q *= rng.uniform(2, 6)
+            k *= rng.uniform(2, 6)
+        elif trait == "an outlier channel":
+            for x in values:
+                x[..., channel] = pick(rng, 1, 5) * x[..., channel] + rng.uniform(-40, 40)
+        elif trait == "a massive token":
+            k[:, :, token] *= rng.uniform(3, 20)
+            v[:, :, token] *= rng.uniform(20, 100)
+        else:
+            v *= 10 ** rng.uniform(*{"a large v": (1, 2), "a small v": (-4, -2)}[trait])
+    return [x.clip(-6e4, 6e4) for x in values]  # float16's range
+
+
 def right_case(rng):
     n, width = int(rng.integers(30, 130)), pick(rng, 8, 16, 16, 32, 64)
     batch, key_heads = pick(rng, 1, 1, 2, 3), pick(rng, 1, 2)
@@ -174,9 +196,10 @@ def right_case(rng):
     positions = (ends[:, None] - queries + np.arange(queries))[:, None, :, None]
     kind = pick(rng, *EPS)
     dtype = pick(rng, "float16", "float16", "float32") if kind == "float16" else "float32"
-    size = pick(rng, 1, 1, 1, 0, 1e-4, 30)  # of the caller's q and k
+    size = pick(rng, *[1] * 9, 0, 1e-4, 30)  # of the caller's q and k
     shapes = [(batch, heads, queries, width), *[(batch, key_heads, n, width)] * 2]
     values = [rng.standard_normal(x) * y for x, y in zip(shapes, (size, size, 1), strict=True)]
+    values = like_activations(values, rng) if size == 1 else values
     has = rng.random(5) < 0.2  # ALiBi, a cap, sink logits, RoPE, a norm
     slopes = 2.0 ** (-pick(rng, 2, 8) * np.arange(1, heads + 1) / heads)
     return Case(
@@ -196,6 +219,7 @@ def right_case(rng):
         logits=rng.normal(0, 1.5, (heads, 1, 1)) if has[2] else np.full((heads, 1, 1), -np.inf),
         rope=has[3],
         norm=has[4],
+        eager=rng.random() < 0.3,
     )
 
 
@@ -280,6 +304,22 @@ def single_faults(case, rng):
         )
     ] = True
     return {name: (stage, _only(here, change)) for name, (stage, change) in faults.items()}
+
+
+def activation_faults(case, rng):
+    """Faults that noise does not show, as they need large scores, outliers or an unusual v."""
+    limit = rng.uniform(20, 50)
+    faults = {
+        "the scores are clamped": ("scores", lambda s: s.clip(-limit, limit)),
+        "the scores have a floor": ("scores", lambda s: s.clip(-limit)),
+        "q saturates": ("q", lambda q: q.clip(-limit, limit)),
+        "k saturates": ("k", lambda k: k.clip(-limit, limit)),
+        "v saturates": ("v", lambda v: v.clip(-limit, limit)),
+        "the output saturates": ("output", lambda out: out.clip(-limit, limit)),
+        "a small v is flushed to zero": ("v", lambda v: v * (np.abs(v) > 6e-5)),
+        "the output is in fixed point": ("output", lambda out: np.round(out * 2**24) / 2**24),
+    }
+    return {name: replace(case, faults=dict([fault])) for name, fault in faults.items()}
 
 
 def _only(here, change):

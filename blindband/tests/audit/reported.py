@@ -1,7 +1,7 @@
 """Kinds of fault from public bug reports, written after the audit's checks.
 
 Each is rewritten here in NumPy from its report's description. The numbers are issues and pull
-requests on GitHub. Run as `python -m blindband.tests.audit.campaign --reported`.
+requests on GitHub. Run as `python -m blindband.tests.audit.campaign reported`, or `streams`.
 """
 
 from dataclasses import replace

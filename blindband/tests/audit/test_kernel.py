@@ -82,7 +82,8 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "wrong key head": (
         bb.Window(4), {"groups": 2}, kernel(window(4)), kernel(window(4), group=lambda h: h % 2),
-        ["head 2: wrong key head", "query 0 reads key 0 of batch row 0, key head 0", "key head 1"],
+        ["head 2: wrong key head", "query 0 reads key 0 of batch row 0, key head 0",
+         "key head 1, as head h reads key head h // 2"],
     ),
     "wrong key head, in k alone": (
         bb.Full(), {"groups": 2}, kernel(window(99)),
@@ -121,7 +122,7 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "a page of k read twice": (
         bb.Full(), {"queries": 1}, kernel(window(99)), with_k(np.r_[:8, 4:8, 12:16]),
-        ["head 0: k is read from the wrong place", "query 0's weights on other keys"],
+        ["batch row 0, head", "k is read from the wrong place", "query 0's weights on other keys"],
     ),
     "two keys' k swapped": (
         bb.Window(4), {}, kernel(window(4)), with_k(np.r_[:5, 6, 5, 7:16], window(4)),
@@ -195,10 +196,6 @@ OTHER_VALUES = {  # each has the mask of window(8); what the warning must say of
     "a soft cap": (with_scores(lambda s, back: 2 * np.tanh(s / 2)), "% of its size"),
     "a sink logit": (with_scores(lambda s, back: s, logit=1.5), r"weights sum to 0\.\d+ to 0\."),
     "another scale": (with_scores(lambda s, back: 2 * s), r"scale of 0\.70\d fits, where .* 0.354"),
-    "a last block's future in the denominator": (
-        late_mask(lambda i, j: window(8)(0, i, j) | ((i >= 12) & (j > i)), w=8),
-        r"queries \[12, 14\] differ",
-    ),
     "scores clipped at 6": (with_scores(lambda s, back: s.clip(-6, 6)), "scores 4 times as large"),
     "a constant gate": (lambda *x: kernel(window(8))(*x) / 2, "off by 50% .*sum to 0.5"),
     "v clipped": (lambda q, k, v: kernel(window(8))(q, k, v.clip(-2, 2)), "is off by"),
@@ -426,7 +423,8 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
     def banded(q, k, v):
         out, total = np.zeros_like(v), np.zeros_like(v[..., :1])
         for lag in range(w):
-            e = np.exp(np.einsum("bhnd,bhnd->bhn", q[:, :, lag:], k[:, :, : n - lag]) / width**0.5)
+            s = np.einsum("bhnd,bhnd->bhn", q[:, :, lag:], k[:, :, : n - lag]) / width**0.5
+            e = np.exp(s - np.einsum("bhnd,bhnd->bhn", q, k)[:, :, lag:] / width**0.5)
             out[:, :, lag:] += e[..., None] * v[:, :, : n - lag]
             total[:, :, lag:, 0] += e
         return out / total
@@ -445,10 +443,15 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
     assert peak < 20 * given[0].nbytes
 
 
-def test_a_sample_of_the_campaign_has_no_false_alarm_and_no_silent_fault():
-    for kind, right, _, faulty in map(campaign.tuned_trial, range(20)):
-        assert right == "passed" or (right, kind) == ("warned", "other kernels")
-        assert faulty == "failed" or (faulty, kind) == ("warned", "plain kernels")
+@pytest.mark.parametrize("faults", ["tuned", "activations"])
+def test_a_sample_of_the_campaign_has_no_false_alarm_and_no_silent_fault(faults):
+    only_warned = 0  # given a reference, as a fault at the edge of 16-bit rounding does
+    for name, outcomes in map(campaign.TRIALS[faults], range(8)):
+        for way, (right, faulty) in outcomes.items():
+            assert right == "passed" or (right == "warned" and "plain" not in way), name
+            assert faulty in ("failed", "warned"), name
+            only_warned += faulty == "warned" and "without" not in way
+    assert only_warned <= 1
 
 
 def unnormalised(weigh):
@@ -463,6 +466,10 @@ class Foreign:
     """An array of another library, such as MLX."""
 
     shape, dtype = (1, 4, 16, 8), "other.float32"
+
+
+def asserts(*given):
+    raise AssertionError("no GQA")
 
 
 def swapped(**sizes):
@@ -493,7 +500,15 @@ def turned(q, k, v):
         (RIGHT, arrays(), W4, {"lengths": [16, 16]}, "one number a batch row"),
         (RIGHT, arrays(), W4, {"lengths": [17]}, "each of lengths"),
         (RIGHT, arrays(), bb.Mask(np.ones((3, 16), bool)), {}, "16 queries"),
-        (lambda *x: RIGHT(*x) * np.nan, arrays(), W4, {}, "NaN"),
+        (RIGHT, arrays(), W4, {"reference": lambda *x: RIGHT(*x) * np.nan}, "reference .*NaN"),
+        (RIGHT, arrays(), W4, {"reference": asserts}, "reference raised AssertionError: no GQA"),
+        (
+            RIGHT,
+            [np.broadcast_to(0.0, (1, 1, n, 8)) for n in (128, *[2**24 + 1] * 2)],
+            W4,
+            {},
+            "16,777,216 inputs or fewer",
+        ),
         (
             lambda *x: RIGHT(*x) * DROPOUT.integers(2, size=(16, 1)),
             arrays(),

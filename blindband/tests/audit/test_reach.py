@@ -163,6 +163,7 @@ def test_a_check_that_could_not_fail_warns():
         (lambda x: x * np.nan, noise(8), {}, "NaN"),
         (lambda x: x[None], noise(8), {}, "no batch"),
         (lambda x: None, noise(8), {}, "array of numbers"),
+        (lambda x: (x, x[0]), noise(8), {}, "not in a tuple"),
         (np.negative, noise(8)[None], {}, "no batch"),
         (np.negative, ["a", "b"], {}, "floats or integer"),
         (np.negative, noise(8), {"inputs": []}, "at least one"),
@@ -196,6 +197,21 @@ def test_the_faded_edge_of_a_deep_float32_stack_is_a_warning(norm):
         bb.assert_reach(
             lambda x: f(x.astype("f4")).astype(float), noise(128), [bb.Window(8, 4)] * 8
         )
+
+
+def test_moves_under_atol_are_a_warning_if_they_are_real_and_missing_if_they_are_rounding():
+    def faint(x):
+        return x + np.convolve(x, [0, 1, 1e-2])[: len(x)]
+
+    def by_differences(x):  # a sum of 3, whose rounding depends on the whole past
+        return x.cumsum() - np.r_[0, 0, 0, x.cumsum()[:-3]]
+
+    x = noise(32)[:, 0]
+    with pytest.warns(UserWarning, match="30 pairs did not move by more than atol=0.05"):
+        bb.assert_reach(faint, x, "conv(3)", atol=0.05)
+    for stack in ("conv(4)", "full"):
+        with pytest.raises(AssertionError, match="(?s)missing past.*atol=1e-09"):
+            bb.assert_reach(by_differences, x, stack, atol=1e-9)
 
 
 def test_fading_does_not_excuse_dropped_sinks_or_a_reset_state():

@@ -187,8 +187,9 @@ def test_a_long_x_gets_a_bounded_choice_of_cuts_that_still_passes_the_window():
         return step
 
     ids = np.random.default_rng(0).integers(1, 99, 5000)
-    bb.assert_stream(moving_sum(2999), ids, "conv(3000)")
-    assert len(calls) < 5 * len(ids)
+    with pytest.warns(UserWarning, match=r"reach was checked for \d+ of 5,000 inputs"):
+        bb.assert_stream(moving_sum(2999), ids, "conv(3000)")
+    assert len(calls) < 6 * len(ids)
     with pytest.raises(AssertionError, match="lost: output 2999 does not move with input 0"):
         bb.assert_stream(moving_sum(2998), ids, "conv(3000)")
 
@@ -364,6 +365,89 @@ def test_every_call_is_a_multiple_of_multiple_of():
         bb.assert_stream(in_fours(cache()), noise())
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_step_that_goes_wrong_late_in_a_run_of_small_calls_is_found(size):
+    def step(x, calls):
+        calls = (calls or 0) + 1 if len(x) == size else 0
+        return x + (calls >= 300), calls
+
+    with pytest.raises(AssertionError, match="fed 300 calls of"):
+        bb.assert_stream(step, noise(320 * size), reference=lambda x: x)
+
+
+def test_the_reach_of_every_input_of_a_few_hundred_is_checked():
+    def step(x, state):
+        start, total = state or (0, 0)
+        sums = total + (x * np.c_[start + np.arange(len(x)) != 177]).cumsum(0)
+        return x + sums, (start + len(x), sums[-1])
+
+    with pytest.raises(AssertionError, match="does not move with input 177"):
+        bb.assert_stream(step, noise(200), "ssm")
+
+
+def decoder(rolls):
+    """Any prompt, then single tokens. Token p of a full ring is in slot p % W."""
+
+    def step(x, state):
+        if state is None:
+            ring = np.roll(x[-W:], len(x) if rolls and len(x) > W else 0, axis=0)
+            return cache()(x, None)[0], (len(x), ring)
+        assert len(x) == 1
+        start, ring = state
+        out, (_, kept) = cache()(x, (start, np.roll(ring, -start, axis=0)))
+        return out, (start + 1, np.roll(kept[-W:], start + 1, axis=0))
+
+    return step
+
+
+def test_a_decoder_of_single_tokens_is_tried_after_every_prompt_with_chunked_false():
+    with pytest.raises(ValueError, match="pass chunked=False"):
+        bb.assert_stream(decoder(rolls=True), noise())
+    bb.assert_stream(decoder(rolls=True), noise(), "window(6)", chunked=False)
+    bb.assert_stream(decoder(rolls=False), noise(), chunked=False, longest=W)
+    for longest in (None, W + 1):
+        with pytest.raises(AssertionError, match="fed 7 tokens, then 1 token: output 7"):
+            bb.assert_stream(decoder(rolls=False), noise(), chunked=False, longest=longest)
+    with pytest.raises(AssertionError, match=r"1 draft \(then trimmed\)"):
+        bb.assert_stream(cache(), noise(), chunked=False, trim=trim_until_wrapped)
+
+
+def test_a_trim_or_other_tokens_that_could_not_be_tried_get_a_warning():
+    with pytest.warns(UserWarning, match="trim was never called: x needs 40"):
+        bb.assert_stream(scan(), noise(), trim=trim, multiple_of=20, reference=whole_scan)
+
+    def needs_its_first_token(x, state):
+        assert state is not None or (x[0] == noise()[0]).all()
+        return scan()(x, state)
+
+    with pytest.warns(UserWarning, match="not run after a whole sequence of other tokens"):
+        bb.assert_stream(needs_its_first_token, noise())
+
+
+def whole_scan(x):
+    return scan()(x, None)[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stack": "window(6)"}, {"stack": "window(6)", "longest": 4}]
+)
+def test_a_cache_that_evicts_after_each_call_is_told_what_to_pass(options):
+    def step(x, state):
+        out, (end, kept) = cache(w=99)(x, state)
+        return out, (end, kept[1 - W :])
+
+    with pytest.raises(AssertionError, match="pass longest=1 and reference="):
+        bb.assert_stream(step, noise(), **options)
+    bb.assert_stream(step, noise(), "window(6)", longest=1, reference=lambda x: cache()(x, None)[0])
+
+
+def test_an_atol_that_hides_real_moves_is_named_and_excuses_no_narrow_window():
+    with pytest.warns(UserWarning, match="by more than atol=0.3"):
+        bb.assert_stream(cache(), noise(), "window(6)", atol=0.3)
+    with pytest.raises(AssertionError, match="(?s)missing past.*atol=0.01 or less counts as none"):
+        bb.assert_stream(cache(w=5), noise(), "window(6)", atol=0.01)
+
+
 DROPOUT = np.random.default_rng(0)
 
 
@@ -384,6 +468,9 @@ DROPOUT = np.random.default_rng(0)
         (scan(), noise(), {"reference": lambda x: x[None]}, "reference returned rows of 160"),
         (lambda x, state: (x[::2], state), noise(), {"stack": "ssm"}, "length 20, as a stack"),
         (lambda x, state: (x * (DROPOUT.random(x.shape) > 0.1), state), noise(), {}, "dropout"),
+        (scan(), noise(), {"reference": lambda x: scan()(x, None)}, "reference .*not in a tuple"),
+        (scan(), noise(), {"reference": lambda x: decoder(True)(x, 1)}, "reference raised Assert"),
+        (lambda x, state: ((x, x[0]), state), noise(), {}, "step .*not in a tuple"),
         (None, noise(), {}, "must be functions"),
         (cache(), noise(), {"trim": lambda state, count: None}, "trim must return the state"),
         (cache(), noise(6), {"stack": "window(6), full"}, "too short.*Use 7"),
