@@ -3,15 +3,16 @@
 from .core import cost, exact, lifetime, measure, tiled_jacobian
 from .core.intervals import Floats
 from .core.layers import Mask
-from .core.stacks import context_and_position
-from .read.arguments import StackLike, layers_of
+from .core.limits import position_in
+from .core.stacks import check_context
+from .read.text import StackLike, layers_of
 
 
 def reach(stack: StackLike, context: int, position: int = -1) -> list[tuple[int, int]]:
     """The inputs that can reach the output at `position`, as inclusive (lo, hi) intervals."""
     layers = layers_of(stack)
-    n, i = context_and_position(layers, context, position)
-    return [(lo, hi) for lo, hi in exact.support(layers, n, i).tolist()]
+    n = check_context(layers, context)
+    return [(lo, hi) for lo, hi in exact.support(layers, n, position_in(n, position)).tolist()]
 
 
 def influence(
@@ -19,7 +20,8 @@ def influence(
 ) -> Floats:
     """For each input position, the Frobenius norm of its Jacobian block at output `position`."""
     layers = layers_of(stack)
-    n, i = context_and_position(layers, context, position)
+    n = check_context(layers, context)
+    i = position_in(n, position)
     cost.check_size(layers, n)
     measure.check_options(seed, rope)
     x, weights = tiled_jacobian.draw(len(layers), n, seed)

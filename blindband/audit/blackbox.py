@@ -7,23 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, like, no_grad
+from ..core.arrays import Array, is_from, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
 from ..core.limits import whole_number
 from .fading import SHRINK
 from .inputs import (
+    PADDING,
     Replacer,
     Values,
     as_rows,
-    check_atol,
     holds_ids,
-    is_foreign,
-    output_values,
     positions_to_try,
+    segment_ids,
     sequence_values,
 )
-from .precision import check_repeats, precision_between
-from .segments import PADDING, segment_ids
+from .precision import check_atol, check_repeats, precision_between
 
 Function = Callable[[Any], Array]
 MAX_CELLS = 2**36  # of probe's result, whose untried columns take no memory
@@ -47,7 +45,7 @@ class BlackBox:
         check_atol(atol)
         self.f = f
         self.given = x
-        self.takes_numpy = not is_foreign(x)
+        self.takes_numpy = not (is_from("torch", x) or is_from("jax", x))
         self.atol = atol
         self.n = len(self.x)
         self.ids = segment_ids(segments, self.n)
@@ -70,8 +68,8 @@ class BlackBox:
 
     def output(self, x: Values) -> Floats:
         """f(x), of shape (outputs, features). f gets a copy, so it may write to it."""
-        y = output_values(self._call(x.copy()), "f")
-        has_a_batch = y.shape[:2] == (1, self.n)
+        y = self._call(x.copy())
+        has_a_batch = tuple(getattr(y, "shape", ()))[:2] == (1, self.n)
         out = as_rows(y, self.n if has_a_batch else self.output_length, "f")
         self.output_length = len(out)
         out[np.flatnonzero(self.ids == PADDING)] = 0.0

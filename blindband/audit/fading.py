@@ -1,14 +1,14 @@
 """An expected move that was not seen: has it faded below rounding, or was it cut short?"""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ..core.intervals import Bools, Floats, Ints, runs
 from ..core.layers import Layer
+from .inputs import places
 from .pairs import Expected, Found
-from .segments import places
 
 # moves(attempt, cols): how far each output moves with each of these inputs, and 0 for rounding.
 # Each attempt scales floats down by SHRINK once more, which takes a softmax out of saturation.
@@ -17,12 +17,10 @@ SHRINK = 8
 
 # A hole is a run of outputs that should move with some input, and do not. A strength is a move in
 # units of rounding. A hole is cut short if the strength that was due in it is over:
-TYPICAL = 16  # in the typical hole. Along relays, the last step before a true edge is the steepest.
-TYPICAL_IN_ONE_LAYER = 2  # the same where nothing is relayed
+TYPICAL = 2  # in the typical hole
 ALONE = 1e4  # in one hole by itself
 STRONG_SINK = 1e3  # a sink that moves its first readers this much moves the later ones too
 
-BARREN_ATTEMPTS = 2  # if this many more attempts fill no hole, a mask made them
 SHARP = 0.1  # if more than this share of the cut pairs is filled, a sharp softmax made them
 FEWEST_AT_A_DISTANCE = 4  # pairs; fewer than this may all be missed by chance
 
@@ -35,10 +33,10 @@ def compare(
     first = found = Found(expected, sizes, _cut_short(sizes, expected, rounding, stack))
 
     # A max or a saturated softmax can miss one change and not another. A mask misses them all.
+    is_direct = len(stack) == 1 and not stack[0].recurrent  # no relay or state can make it fade
     for attempt in range(1, attempts):
-        doubtful = (found.missing if _is_direct(stack) else found.cut).any(axis=0)
-        barren = attempt > BARREN_ATTEMPTS and np.array_equal(found.seen, first.seen)
-        if barren or found.extra.any() or not doubtful.any():
+        doubtful = (found.missing if is_direct else found.cut).any(axis=0)
+        if found.extra.any() or not doubtful.any():
             break
         sizes = found.sizes.copy()
         sizes[:, doubtful] = np.maximum(sizes[:, doubtful], moves(attempt, expected.cols[doubtful]))
@@ -49,11 +47,6 @@ def compare(
     return found
 
 
-def _is_direct(stack: Sequence[Layer]) -> bool:
-    """Whether each output reads its inputs itself, through no relay and no state."""
-    return len(stack) == 1 and not stack[0].recurrent
-
-
 def _at_unread_distances(found: Found) -> Bools:
     """The pairs at a distance over which no output at all was seen to read."""
     distance = found.expected.rows[:, None] - found.expected.cols
@@ -62,44 +55,37 @@ def _at_unread_distances(found: Found) -> Bools:
     return common & ~np.isin(distance, distance[found.seen])
 
 
-@dataclass(frozen=True)
-class Hole:
-    rows: Ints
-    column: int
-    due: float  # the strength that the outputs beside it lead one to expect
-
-
 def _cut_short(
     sizes: Floats, expected: Expected, rounding: Floats, stack: Sequence[Layer]
 ) -> Bools:
     """The missing pairs where strong moves stop short, rather than fade away."""
     holes = list(_holes(sizes, expected, rounding, stack))
-    typical = TYPICAL_IN_ONE_LAYER if _is_direct(stack) else TYPICAL
-    most_are_cut = bool(holes) and np.median([hole.due for hole in holes]) > typical
+    most_are_cut = bool(holes) and np.median([due for _, _, due in holes]) > TYPICAL
     cut = np.zeros(sizes.shape, dtype=bool)
-    for hole in holes:
-        cut[hole.rows, hole.column] = hole.due > (1 if most_are_cut else ALONE)
+    for rows, column, due in holes:
+        cut[rows, column] = due > (1 if most_are_cut else ALONE)
     return cut
 
 
 def _holes(
     sizes: Floats, expected: Expected, rounding: Floats, stack: Sequence[Layer]
-) -> Iterator[Hole]:
+) -> Iterator[tuple[Ints, int, float]]:
+    """Each hole's rows and column, and the strength that was due, to judge by its neighbours."""
     missing, place = expected.pairs & (sizes == 0), places(expected.ids)
     for column in np.flatnonzero(missing.any(axis=0)).tolist():
         j, readers = expected.cols[column], np.flatnonzero(expected.pairs[:, column])
         strengths = sizes[readers, column] / rounding[readers]
-        is_sink = any(layer.keeps(place[j]) for layer in set(stack))
+        is_sink = len(stack) > 1 and any(layer.keeps(place[j]) for layer in set(stack))
         for lo, hi in runs(missing[readers, column]):
             rows, before, after = readers[lo : hi + 1], strengths[:lo], strengths[hi + 1 :]
             if j in rows:  # the residual path does not fade
                 due = np.inf
             elif is_sink and not len(after) and before[:2].min() > STRONG_SINK:
-                due = np.inf  # nor does a sink, which every position reads directly
+                due = np.inf  # nor does a sink, though relays alone would fade it gently
             else:
                 from_the_input = before if j < rows[0] else after[::-1]
                 due = _next_in_decline(from_the_input)
-            yield Hole(rows, column, due)
+            yield rows, column, due
 
 
 def _next_in_decline(strengths: Floats) -> float:

@@ -1,18 +1,18 @@
-"""A sequence to run a black box on: which of its positions to try, and what to put there."""
+"""A sequence to run a black box on: its segments, the positions to try, and what to put there."""
 
 from collections.abc import Collection, Iterable
 from itertools import islice
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import Array, check_supported, host, is_from
+from ..core.arrays import Array, check_supported, host
 from ..core.intervals import Floats, Ints
-from ..core.limits import whole_number
+from ..core.limits import position_in
 
 Values = NDArray[Any]
+PADDING = -1  # in place of a segment's id
 MAX_PROBED = 2**30  # outputs x inputs tried: 8 GB of moves
 
 
@@ -30,12 +30,28 @@ def positions_to_try(
         )
     if not len(inputs):
         raise ValueError("inputs must list at least one position")
-    return np.unique([whole_number("each of inputs", j, -n, n - 1) % n for j in inputs])
+    return np.unique([position_in(n, j, "each of inputs") for j in inputs])
 
 
-def check_atol(atol: object) -> None:
-    if not (isinstance(atol, Real) and 0 <= float(atol) < np.inf):
-        raise ValueError(f"atol must be a number of 0 or more, not {atol!r:.40}")
+def segment_ids(segments: Array, *shape: int) -> Ints:
+    """One id a position, in that shape. Ids for the last axis alone serve every batch row."""
+    ids = np.zeros(shape, dtype=np.int64) if segments is None else host(segments)
+    one_row = (1, shape[-1])[-len(shape) :]
+    if ids.shape not in (shape, shape[-1:], one_row):
+        raise ValueError(f"segments has shape {ids.shape}, but needs one id a position: {shape}")
+    if ids.dtype.kind not in "iu" or ids.min() < PADDING or ids.max() == PADDING:
+        raise ValueError(
+            "segments holds whole numbers from 0 up, or -1 for padding, and not all -1"
+        )
+    return np.broadcast_to(ids.astype(np.int64), shape)
+
+
+def places(ids: Ints) -> Ints:
+    """Each position's place in its own segment; 0 for padding."""
+    order = np.argsort(ids, kind="stable")
+    place = np.empty_like(ids)
+    place[order] = np.arange(len(ids)) - ids[order].searchsorted(ids[order])
+    return np.where(ids == PADDING, 0, place)
 
 
 def _is_several(x: Array) -> bool:
@@ -61,22 +77,15 @@ def sequence_values(x: Array) -> Values:
     return values
 
 
-def is_foreign(x: Array) -> bool:
-    return is_from("torch", x) or is_from("jax", x)
-
-
 def holds_ids(values: Values) -> bool:
     return values.dtype.kind in "biu"
 
 
-def output_values(outputs: Array, who: str) -> Values:
-    if _is_several(outputs):
-        raise ValueError(f"{who} must return its outputs as one array, not in a tuple")
-    return host(outputs)
-
-
-def as_rows(outputs: Values, length: int | None, who: str) -> Floats:
+def as_rows(returned: Array, length: int | None, who: str) -> Floats:
     """Outputs as a float64 copy of shape (positions, features). None allows any length."""
+    if _is_several(returned):
+        raise ValueError(f"{who} must return its outputs as one array, not in a tuple")
+    outputs = host(returned)
     is_numbers = outputs.ndim and outputs.size and np.can_cast(outputs.dtype, np.clongdouble)
     if not is_numbers or length not in (None, len(outputs)):
         of_length = "" if length is None else f", of length {length}"

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ..core.exact import support
-from ..core.layers import Layer, Mask
+from ..core.layers import Layer, Mask, Window
 from ..core.limits import MAX_CONTEXT, MAX_SCATTERED
 from ..core.plan import least
 from ..core.stacks import all_to_all, scattered, sinks
@@ -15,7 +15,8 @@ from ..describe import stack_text
 
 def _size_shows(stack: Sequence[Layer], layer: Layer, n: int) -> bool:
     """Whether the last of n outputs would read more if this layer had no bound."""
-    wider = [layer.unbounded() if other == layer else other for other in stack]
+    unbounded = Window(MAX_CONTEXT, layer.sinks, layer.stride, layer.dilation)
+    wider = [unbounded if other == layer else other for other in stack]
     return not np.array_equal(support(stack, n, n - 1), support(wider, n, n - 1))
 
 

@@ -1,7 +1,7 @@
 """What an audit says: its errors, and how the pairs seen differ from those expected."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,33 +10,12 @@ from ..core.intervals import Bools, Ints, runs
 from ..core.layers import Layer, Window
 from ..core.stacks import sinks
 from ..describe import counted, spans_text, stack_text
+from .inputs import PADDING, places
 from .pairs import Found
-from .segments import PADDING, places
 
-
-@dataclass(frozen=True)
-class Wording:
-    does: str
-    does_not: str
-    size: str
-    whole_row: str
-    last_example: bool  # for a fault in the past, the last row shows a stack's whole depth
-
-
-MOVES = Wording(
-    does="output {} moves with input {}",
-    does_not="output {} does not move with input {}",
-    size="move",
-    whole_row="row {} is",
-    last_example=True,
-)
-READS = Wording(
-    does="query {} reads key {}",
-    does_not="query {} does not read key {}",
-    size="weight",
-    whole_row="query {} reads",
-    last_example=False,
-)
+# The words for a row, for a column, for a pair that is connected or is not, and for its size.
+MOVES = ("output", "input", "moves with", "does not move with", "move")
+READS = ("query", "key", "reads", "does not read", "weight")
 
 
 def paragraph(lines: Sequence[str]) -> str:
@@ -60,7 +39,7 @@ def attempt(name: str, f: Callable[..., Any], *args: Any, **options: Any) -> Any
         raise CallFailed(f"{name} raised {type(error).__name__}: {said:.200}") from error
 
 
-def fault_lines(found: Found, wording: Wording = MOVES, first_row: int = 0) -> list[str]:
+def fault_lines(found: Found, wording: Sequence[str] = MOVES, first_row: int = 0) -> list[str]:
     """A line for each kind of fault, then one whole row. Rows are numbered from `first_row`."""
     rows, cols, ids = found.expected.rows, found.expected.cols, found.expected.ids
     future, own, padding = found.expected.future, ids[rows, None] == ids[cols], ids[cols] == PADDING
@@ -72,23 +51,24 @@ def fault_lines(found: Found, wording: Wording = MOVES, first_row: int = 0) -> l
         "missing past": found.cut & ~future,
         "missing future": found.cut & future,
     }
+    row, column, does, does_not, size = wording
     lines, example_rows = [], []
     for kind, pairs in kinds.items():
         if not pairs.any():
             continue
-        r, c = np.argwhere(pairs)[-1 if wording.last_example and "past" in kind else 0]
+        # For a fault in the past, a stack's last row shows its whole depth.
+        r, c = np.argwhere(pairs)[-1 if wording is MOVES and "past" in kind else 0]
         example_rows.append(r)
+        verb = does if found.seen[r, c] else does_not
+        example = f"{row} {rows[r] - first_row} {verb} {column} {cols[c]}"
         if found.seen[r, c]:
-            example = wording.does.format(rows[r] - first_row, cols[c])
-            example += f"; the largest {wording.size} is {found.sizes[pairs].max():.1e}"
-        else:
-            example = wording.does_not.format(rows[r] - first_row, cols[c])
+            example += f"; the largest {size} is {found.sizes[pairs].max():.1e}"
         lines.append(f"{kind}: {counted(pairs.sum(), 'pair')}, e.g. {example}")
 
     if len(cols) == len(ids):  # every input was tried
         r = example_rows[0]
         actual, meant = spans_text(runs(found.seen[r])), spans_text(runs(found.expected.pairs[r]))
-        lines.append(f"{wording.whole_row.format(rows[r] - first_row)} {actual}, expected {meant}")
+        lines.append(f"{row} {rows[r] - first_row} {does} {actual}, expected {meant}")
     return lines
 
 
@@ -124,9 +104,8 @@ def behaviour_lines(found: Found, stack: Sequence[Layer]) -> list[str]:
 
     behaves = "behaves as" if len(cols) == longest.sum() else "on the inputs tried, behaves as"
     if np.array_equal(seen, rows[:, None] >= cols):
-        return [
-            f"{behaves} full over these {longest.sum()} positions, expected {stack_text(stack)}"
-        ]
+        line = f"{behaves} full over these {longest.sum()} positions"
+        return [f"{line}, expected {stack_text(stack)}"]
     actual = _as_window(seen, rows, cols, sinks(stack))
     if not actual:
         return []

@@ -8,7 +8,7 @@ import numpy as np
 from ..core.exact import support
 from ..core.intervals import Bools, Floats, Ints, holds
 from ..core.layers import Layer
-from .segments import PADDING, places
+from .inputs import PADDING, places
 
 
 @dataclass(frozen=True)

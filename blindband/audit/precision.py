@@ -1,6 +1,7 @@
 """How much of a difference is rounding. Every audit takes its tolerances from here."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 
@@ -21,9 +22,6 @@ class Precision:
     floor: float  # an attention weight this small may become 0
     stray: float  # how far rounding can move an output that does not read what was changed
     recut: float  # how far two orders of the same sums can differ, as with and without a cache
-
-    def coarser(self, times: float) -> "Precision":
-        return replace(self, eps=times * self.eps)
 
     def in_16_bits(self) -> "Precision":
         """No coarser than 16-bit floats, so that noisy code does not set its own tolerance."""
@@ -68,15 +66,15 @@ def sizes_of(outputs: Floats) -> Floats:
     return np.maximum(sizes, np.median(sizes) or sizes.max() or 1.0)
 
 
-def allowed_differences(right: Floats, share: float, atol: float | None) -> Floats:
-    """For each row: that share of its size, unless the caller has set atol."""
-    return share * sizes_of(right) if atol is None else np.full(len(right), atol)
-
-
 def shares_off(outputs: Floats, right: Floats) -> Floats:
     """How far each row is from the right one, as a share of its size. NaN is infinitely far."""
     shares = np.abs(outputs - right).max(axis=-1) / sizes_of(right)
     return np.where(np.isnan(shares), np.inf, shares)
+
+
+def check_atol(atol: object) -> None:
+    if not (isinstance(atol, Real) and 0 <= float(atol) < np.inf):
+        raise ValueError(f"atol must be a number of 0 or more, not {atol!r:.40}")
 
 
 def check_repeats(what: str, first: Floats, again: Floats, allowed: float, advice: str) -> None:

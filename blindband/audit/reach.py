@@ -9,16 +9,17 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.intervals import Ints
 from ..core.layers import Full, Layer
-from ..core.stacks import all_to_all, context_and_position
+from ..core.stacks import all_to_all, check_context
 from ..describe import counted, stack_text
-from ..read.arguments import StackLike, layers_of
+from ..read.text import StackLike, layers_of
 from .blackbox import BlackBox, Function
 from .fading import compare
-from .inputs import holds_ids, positions_to_try
+from .inputs import holds_ids, places, positions_to_try
 from .length import hidden_layers
 from .messages import behaviour_lines, failure, fault_lines
 from .pairs import Found, expected_pairs
-from .segments import places
+
+__tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 ATTEMPTS = 4  # inputs tried before a pair is called missing
 # Extra moves are faint if they are under both of these.
@@ -37,11 +38,10 @@ def assert_reach(
     segments: Array = None,
 ) -> None:
     """Raise an AssertionError that names the fault, unless f reads exactly what the stack does."""
-    __tracebackhide__ = True
     box = BlackBox(f, x, atol, segments=segments)
     cols = positions_to_try(inputs, box.n, outputs=box.n)
     layers = layers_of(stack)
-    context_and_position(layers, box.n, -1)
+    check_context(layers, box.n)
     for caveat in check_reach(box, cols, layers, "f"):
         warnings.warn(caveat, stacklevel=2)
 
@@ -50,7 +50,6 @@ def check_reach(
     box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str, if_too_far: str = ""
 ) -> list[str]:
     """Raises if the reach is wrong, with that advice if it is too far. Returns the caveats."""
-    __tracebackhide__ = True
     what = "the longest segment" if box.ids.any() else "x"
     batch_hint = _batch_hint(box)
     hidden = hidden_layers(stack, int(places(box.ids).max()) + 1, what, batch_hint)

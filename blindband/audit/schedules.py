@@ -1,6 +1,6 @@
 """Ways to cut a sequence into calls, and the rule that they all give the same outputs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any
@@ -32,8 +32,7 @@ class Call:
 
 
 Schedule = tuple[Call, ...]
-Outputs = Mapping[Any, Floats]  # each part that is compared, of shape (positions, features)
-Advance = Callable[[int, Call, Any], tuple[Outputs, Any]]  # one call: (start, call, state)
+Advance = Callable[[int, Call, Any], tuple[Any, Any]]  # (start, call, state) -> (outputs, state)
 
 
 def schedule_text(schedule: Schedule) -> str:
@@ -73,16 +72,13 @@ def with_drafts(n: int, cuts: Iterable[int], longest: int) -> Iterator[Schedule]
     """Drafts at each cut, then single tokens; and drafts behind every token, as in speculation."""
     for drafts in (count for count in DRAFTS if count <= longest):
         for cut in (cut for cut in cuts if cut + drafts <= n):
-            yield (
-                *in_pieces(cut, longest),
-                Call(0, drafts),
-                *in_pieces(min(n - cut, MOST_CALLS), 1),
-            )
+            after = in_pieces(min(n - cut, MOST_CALLS), 1)
+            yield (*in_pieces(cut, longest), Call(0, drafts), *after)
         if drafts < min(longest, n):
             yield (Call(1, drafts),) * (n - drafts)
 
 
-def call_by_call(advance: Advance, schedule: Schedule) -> list[Outputs]:
+def call_by_call(advance: Advance, schedule: Schedule) -> list[Any]:
     pieces, start, state = [], 0, None
     for done, call in enumerate(schedule):
         try:
@@ -95,18 +91,13 @@ def call_by_call(advance: Advance, schedule: Schedule) -> list[Outputs]:
     return pieces
 
 
-def run_schedule(advance: Advance, schedule: Schedule) -> dict[Any, Floats]:
-    pieces = call_by_call(advance, schedule)
-    return {part: np.concatenate([x[part] for x in pieces]) for part in pieces[0]}
-
-
 @dataclass(frozen=True)
 class Difference:
     schedule: Schedule  # up to the call that gave the first wrong output
-    part: Any
     position: int
     amount: float
     size: float  # of the reference's output there
+    part: Any = None  # which of a model's outputs
 
     @property
     def off(self) -> str:
@@ -126,19 +117,18 @@ class Difference:
 
 
 def first_difference(
-    schedule: Schedule, pieces: list[Outputs], right: Outputs, tolerances: Outputs
+    schedule: Schedule, pieces: list[Floats], right: Floats, share: float, atol: float | None
 ) -> Difference | None:
-    """In the first part that has one. Rows that only one side has are not compared."""
-    for part in right:
-        outputs = np.concatenate([piece[part] for piece in pieces])[: len(right[part])]
-        amounts = np.abs(outputs - right[part][: len(outputs)]).max(axis=1)
-        wrong = ~(amounts <= tolerances[part][: len(outputs)])
-        if wrong.any():
-            i = int(wrong.argmax())
-            rows_so_far = np.cumsum([len(piece[part]) for piece in pieces])
-            calls = int(rows_so_far.searchsorted(i + 1)) + 1
-            return Difference(schedule[:calls], part, i, amounts[i], sizes_of(right[part])[i])
-    return None
+    """The first row that is off by more than atol, or else by that share of its size. Rows that
+    only one side has are not compared."""
+    outputs, sizes = np.concatenate(pieces)[: len(right)], sizes_of(right)
+    amounts = np.abs(outputs - right[: len(outputs)]).max(axis=1)
+    wrong = ~(amounts <= (share * sizes[: len(outputs)] if atol is None else atol))
+    if not wrong.any():
+        return None
+    i = int(wrong.argmax())
+    calls = int(np.cumsum([len(piece) for piece in pieces]).searchsorted(i + 1)) + 1
+    return Difference(schedule[:calls], i, amounts[i], sizes[i])
 
 
 def simplest(differences: Iterable[Difference | None]) -> Difference | None:

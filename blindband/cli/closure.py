@@ -2,46 +2,31 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ..core import plan, stacks
-from ..core.exact import support
 from ..core.intervals import Spans, complement, size
 from ..core.layers import SSM, TINY, Causal, Full
 from ..core.measure import Measured
 from ..describe import spans_text, stack_text
 from . import decay, flags, plot
 from .display import legend, strip, table
-from .measuring import measurement, worth_measuring
+from .measuring import Curves, curves_of
 from .question import Question, question
 from .report import Report, note, run
 
 Topped = dict[str, list[Causal]]  # the stack with no layer, a full layer or an SSM on top
-Curves = dict[str, tuple[Spans, Measured | None]]  # by name: the support, and any measurement
-
-
-@dataclass(frozen=True)
-class Way:
-    """One row of the table of prices."""
-
-    name: str
-    stack: list[Causal] | None  # None if this way cannot work
-    depth: int | None = None  # the stack is cycled to this many layers
-    blind: int = 0
+Bill = dict[str, int]  # a way that cannot work has none
 
 
 def experiment(args: Namespace, report: Report) -> None:
     q = question(args, None if args.depth is None else [args.depth], usual=[8])
+    if args.plot:
+        plot.check_path(args.plot)
     stack, ssm = q.stack[: q.depths[0]], SSM() if args.decay is None else SSM(args.decay)
     topped: Topped = {"none": stack, "full": [*stack, Full()], "ssm": [*stack, ssm]}
     names = {"none": "as it is", "full": "+ full", "ssm": f"+ {stack_text([ssm])}"}
-
-    measuring = worth_measuring(args, q, list(topped.values()))
-    curves: Curves = {}
-    for top, layers in topped.items():
-        measured = measurement(args, q, report, names[top], layers) if measuring else None
-        curves[names[top]] = support(layers, q.n, q.i, report.progress), measured
+    curves = curves_of({names[top]: layers for top, layers in topped.items()}, args, q, report)
     text, band = stack_text(stack), complement(curves[names["none"]][0], q.i)
 
     added = {top: added_fields(*curves[names[top]], band, q.i) for top in topped}
@@ -58,9 +43,7 @@ def experiment(args: Namespace, report: Report) -> None:
     decay.own_state(report, q, stack)
     compare_ways(report, q, topped, size(band))
     if len(band) and args.decay is None:
-        report.say(
-            "", "An SSM's state is not priced, and its path fades: --decay A shows how fast."
-        )
+        report.say("", "An SSM's state is not priced. Its path fades: --decay A shows how fast.")
     if args.plot:
         plot.save_picture(args.plot, f"Output {q.i} of {text}", curves, q.i, stacks.sinks(stack))
 
@@ -78,30 +61,23 @@ def say_band(report: Report, q: Question, curves: Curves, band: Spans) -> None:
     for name, (exact, measured) in curves.items():
         report.say(f"{name:<10} {strip(exact, q.i, measured)}")
         if measured:
-            fields = band_fields(measured, band)
-            ends = fields["band_min"], fields["band_max"]
-            may_underflow = measured is not as_it_is and len(measured.underflow) > 0
-            rows.append([name, *(strength(x, may_underflow) for x in ends)])
+            ends = measured.within(band).min(), measured.within(band).max()
+            fades = measured is not as_it_is and len(measured.underflow) > 0
+            rows.append([name, *("underflow" if fades and x < TINY else f"{x:.2e}" for x in ends)])
     report.say("", *table(rows))
 
 
 def added_fields(exact: Spans, measured: Measured | None, band: Spans, i: int) -> dict[str, Any]:
-    on_band = band_fields(measured, band) if measured and len(band) else None
+    on_band = None
+    if measured and len(band):
+        values, underflow = measured.within(band), measured.underflow
+        on_band = {"band_min": values.min(), "band_max": values.max(), "underflow": underflow}
     return {"blind": complement(exact, i), "measured": on_band}
-
-
-def band_fields(measured: Measured, band: Spans) -> dict[str, Any]:
-    values = measured.within(band)
-    return {"band_min": values.min(), "band_max": values.max(), "underflow": measured.underflow}
-
-
-def strength(value: float, may_underflow: bool) -> str:
-    return "underflow" if may_underflow and value < TINY else f"{value:.2e}"
 
 
 def search_depth(report: Report, stack: Sequence[Causal], i: int) -> tuple[int | None, bool]:
     """The closing depth, and whether the search came to an answer."""
-    report.progress("searching for the closing depth")
+    report.step = "searching for the closing depth"
     try:
         return plan.closing_depth(stack, i), True
     except plan.Unsettled:
@@ -116,25 +92,24 @@ def compare_ways(report: Report, q: Question, topped: Topped, width: int) -> Non
     w = plan.closing_window(stack, q.i)
     report.data.update(closing_depth=depth, closing_window=w)
 
-    ways = {"none": Way("as it is", stack, blind=width)}
+    ways: dict[str, tuple[str, Bill | None]] = {"none": ("as it is", bill(stack, q.n))}
     if width:
+        ways["depth"] = f"more depth: {'cannot work' if settled else 'unknown'}", None
         if depth:
-            ways["depth"] = Way(f"more depth: {depth:,} layers", stack, depth)
-        else:
-            ways["depth"] = Way(f"more depth: {'cannot work' if settled else 'unknown'}", None)
+            ways["depth"] = f"more depth: {depth:,} layers", bill(stack, q.n, depth)
+        ways["window"] = "a wider window: cannot work", None
         if w:
-            ways["window"] = Way(f"a wider window: {w:,} keys", stacks.resized(stack, w))
-        else:
-            ways["window"] = Way("a wider window: cannot work", None)
-        ways["full"] = Way("one full layer", topped["full"])
-        ways["ssm"] = Way("one SSM layer", topped["ssm"])
-    ways["all_full"] = Way("full in every layer", [Full()] * len(stack))
+            wider = stacks.with_windows(stack, w=w)
+            ways["window"] = f"a wider window: {w:,} keys", bill(wider, q.n)
+        ways["full"] = "one full layer", bill(topped["full"], q.n)
+        ways["ssm"] = "one SSM layer", bill(topped["ssm"], q.n)
+    ways["all_full"] = "full in every layer", bill([Full()] * len(stack), q.n)
+    report.data["ways"] = {key: own for key, (_, own) in ways.items()}
 
-    bills = report.data["ways"] = {key: bill(way, q.n) for key, way in ways.items()}
     rows: list[list[object]] = [["way", "blind", "attention scores", "keys cached, peak"]]
-    for way, own in zip(ways.values(), bills.values(), strict=True):
-        cells = [way.blind, own["scores"], own["cached_peak"]] if own else ["-"] * 3
-        rows.append([way.name, *cells])
+    for key, (name, own) in ways.items():
+        blind = width if key == "none" else 0
+        rows.append([name, *([blind, own["scores"], own["cached_peak"]] if own else "---")])
     report.say("", *table(rows))
     if depth and not width:
         layer = f"Layer {depth} of {len(stack)}, {stack_text([stack[depth - 1]])},"
@@ -143,12 +118,10 @@ def compare_ways(report: Report, q: Question, topped: Topped, width: int) -> Non
         note("the prices are too low: layers read as ssm or conv(1) also attend in this model")
 
 
-def bill(way: Way, n: int) -> dict[str, int] | None:
-    if way.stack is None:
-        return None
-    scores, cached = plan.price(way.stack, n, way.depth)
-    peak = plan.cached_peak(way.stack, n, way.depth)
-    return {"scores": scores, "cached": cached, "cached_peak": peak}
+def bill(stack: list[Causal], n: int, depth: int | None = None) -> Bill:
+    """The price of the stack, cycled to that many layers."""
+    scores, cached = plan.price(stack, n, depth)
+    return {"scores": scores, "cached": cached, "cached_peak": plan.cached_peak(stack, n, depth)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,22 +16,14 @@ RESOLUTION = {"bfloat16": 2.0**-7, "float32": 2.0**-23}  # the gap between 1 and
 DIGITS = 3  # of 1 - a, when a decay is advised
 
 
-def lost_from(a: float, resolution: float) -> int | None:
-    """The first distance whose weight is below the resolution."""
-    return math.floor(math.log(resolution, a)) + 1 if a < 1 else None
-
-
-def decay_needed(far: int, resolution: float) -> float:
-    return float(resolution ** (1 / far))
-
-
 def kernel_fields(a: float, band: Spans, i: int) -> dict[str, Any]:
     if not len(band):
         return {"ssm_kernel_min": None, "ssm_kernel": None}
     far = i - int(band[0, 0])
     fields: dict[str, Any] = {"min_log10": far * math.log10(a), "underflow": a**far < TINY}
     for name, eps in RESOLUTION.items():
-        fields[name] = {"below_from": lost_from(a, eps), "decay_needed": decay_needed(far, eps)}
+        below_from = math.floor(math.log(eps, a)) + 1 if a < 1 else None
+        fields[name] = {"below_from": below_from, "decay_needed": eps ** (1 / far)}
     return {"ssm_kernel_min": a**far, "ssm_kernel": fields}
 
 
@@ -41,16 +33,15 @@ def kernel_lines(a: float, band: Spans, i: int) -> list[str]:
     distances = sorted({near, (near + far) // 2, far})
     weights = [power(d * math.log10(a)) for d in distances]
     lines = table([["distance i - j", *distances], [f"the SSM's weight, {a}^(i-j)", *weights]])
-    for name, eps in RESOLUTION.items():
-        if lost := lost_from(a, eps):
-            needed = decay_needed(far, eps)
+    fields = kernel_fields(a, band, i)["ssm_kernel"]
+    for name in RESOLUTION:
+        if lost := fields[name]["below_from"]:
+            needed = fields[name]["decay_needed"]
             scale = 10 ** (DIGITS - 1 - math.floor(math.log10(1 - needed)))
             remedy = f"a >= {math.ceil(needed * scale) / scale} keeps this band above it"
             lines.append(f"It is below {name}'s resolution from distance {lost:,}; {remedy}.")
     if a**far < RESOLUTION["float32"]:
-        lines.append(
-            f"So with a = {a}, the far end of the band has a path that float32 rounds away."
-        )
+        lines.append(f"So with a = {a}, float32 rounds away the path from the band's far end.")
     return lines
 
 
@@ -60,7 +51,7 @@ def own_state(report: Report, q: Question, stack: Sequence[Causal]) -> None:
     if not decays:
         return
     others = [layer for layer in stack if not layer.recurrent]
-    band = complement(support(others, q.n, q.i, report.progress), q.i)
+    band = complement(support(others, q.n, q.i), q.i)
     if not len(band):
         return
     report.say("", f"Only a recurrent state connects the band {spans_text(band)} to the output.")

@@ -1,21 +1,25 @@
-"""Whether a command measures the Jacobian, and doing so."""
+"""Each stack's exact support, and its Jacobian where that is asked for or quick."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..core import cost
+from ..core.exact import support
+from ..core.intervals import Spans
 from ..core.layers import Causal
 from ..core.measure import Measured, measure
 from ..describe import spans_text
 from .question import Question
 from .report import Report, note
 
+Curves = dict[str, tuple[Spans, Measured | None]]  # by name: the support, and any measurement
+
 # Query-key pairs that are measured without --measure.
 UNASKED = 2e8  # a second or two
 FOR_A_PLOT = 3e9  # half a minute
 
 
-def worth_measuring(args: Namespace, q: Question, stacks: Sequence[Sequence[Causal]]) -> bool:
+def _worth_measuring(args: Namespace, q: Question, stacks: Sequence[Sequence[Causal]]) -> bool:
     if args.measure is False:
         return False
     budget = FOR_A_PLOT if args.plot else UNASKED
@@ -30,13 +34,15 @@ def worth_measuring(args: Namespace, q: Question, stacks: Sequence[Sequence[Caus
     return True
 
 
-def measurement(
-    args: Namespace, q: Question, report: Report, name: str, stack: Sequence[Causal]
-) -> Measured:
-    def progress(step: str) -> None:
-        report.progress(f"{name}: {step}")
-
-    measured = measure(stack, q.n, q.i, args.seed, args.rope, progress)
-    if len(measured.disputed):
-        report.disputes.append(f"{name}: Jacobian and exact route, {spans_text(measured.disputed)}")
-    return measured
+def curves_of(
+    stacks: Mapping[str, Sequence[Causal]], args: Namespace, q: Question, report: Report
+) -> Curves:
+    measuring = _worth_measuring(args, q, list(stacks.values()))
+    curves: Curves = {}
+    for name, stack in stacks.items():
+        report.step = name
+        measured = measure(stack, q.n, q.i, args.seed, args.rope) if measuring else None
+        if measured and len(disputed := measured.disputed):
+            report.disputes.append(f"{name}: Jacobian and exact route, {spans_text(disputed)}")
+        curves[name] = support(stack, q.n, q.i), measured
+    return curves

@@ -1,6 +1,5 @@
 """The picture: influence against position. A log axis has no zero, so zeros get their own lanes."""
 
-from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from textwrap import shorten
@@ -11,21 +10,18 @@ import numpy as np
 from ..core.intervals import Floats, Spans, complement, holds, runs, union
 from ..core.layers import TINY
 from ..core.measure import Measured
+from .measuring import Curves
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 PIXELS = 2000  # more than a lane is wide, so a gap under 1 / PIXELS of it cannot be seen
 LABELLED_SHARE = 1 / 6  # a bar that is this much of its lane has room for a word
 BLIND_COLOUR, REACHED_COLOUR, SINK_COLOUR = "0.4", "C0", "0.85"
 
-Curve = tuple[Spans, Measured | None]  # the exact support, and the measurement if there is one
-
 
 def check_path(path: Path) -> None:
     """Refuse before measuring, rather than after."""
     if find_spec("matplotlib") is None:
-        raise ValueError(
-            '--plot needs matplotlib: pip install matplotlib, or pip install ".[plot]"'
-        )
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"--plot {path}: the name must end in one of {' '.join(FORMATS)}")
     if not path.parent.is_dir():
@@ -68,7 +64,7 @@ def _exact_lane(axes: Any, lane: int, exact: Spans, i: int) -> None:
     _lane(axes, lane, visible, color=REACHED_COLOUR, lw=1.5)
 
 
-def save_picture(path: Path, title: str, curves: Mapping[str, Curve], i: int, sinks: int) -> None:
+def save_picture(path: Path, title: str, curves: Curves, i: int, sinks: int) -> None:
     """A lane for each stack: its measured zeros under its influence, or else its exact support."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch

@@ -19,7 +19,7 @@ from ..describe import counted, spans_text, stack_text
 from . import decay, flags, plot
 from .closure import search_depth
 from .display import legend, profile, sink_share, strip, table
-from .measuring import measurement, worth_measuring
+from .measuring import curves_of
 from .question import Question, question
 from .report import Report, run
 
@@ -30,23 +30,22 @@ QUICK_IF_SCATTERED = MAX_SCATTERED // 16  # a longer context would hold up the a
 def experiment(args: Namespace, report: Report) -> None:
     depths = list(chain(*args.depths)) if args.depths else None
     q = question(args, depths, usual=[2, 4, 8, 12])
+    if args.plot:
+        plot.check_path(args.plot)
     deepest = q.stack[: max(q.depths)]
     # This can be refused, so it comes before anything slow.
     lost = None if args.token is None else lifetime.lost_at(deepest, args.token)
-    measuring = worth_measuring(args, q, [q.stack[:depth] for depth in q.depths])
+    prefixes = {f"depth {depth}": q.stack[:depth] for depth in q.depths}
+    curves = curves_of(prefixes, args, q, report)
     text = stack_text(q.stack)
     report.data.update(context=q.n, position=q.i, stack=text, depths=[])
     report.say(f"{text}, context {q.n:,}: which inputs can reach output {q.i}?")
-    report.say(legend(q.i, measuring), "")
+    report.say(legend(q.i, measured=any(measured for _, measured in curves.values())), "")
 
-    curves = {}
     for depth in q.depths:
-        name, stack = f"depth {depth}", q.stack[:depth]
-        exact = support(stack, q.n, q.i, report.progress)
-        measured = measurement(args, q, report, name, stack) if measuring else None
+        stack, (exact, measured) = q.stack[:depth], curves[f"depth {depth}"]
         say_depth(report, q, stack, exact, measured)
         report.data["depths"].append(depth_fields(q, stack, exact, measured))
-        curves[name] = exact, measured
 
     exact, _ = curves[f"depth {len(deepest)}"]
     say_how_it_reads(report, q, deepest, exact)
@@ -141,7 +140,7 @@ def say_longer_contexts(report: Report, q: Question, stack: list[Causal], exact:
     """Hold the depth, and lengthen the context."""
     limit = QUICK_IF_SCATTERED if stacks.scattered(stack) else MAX_CONTEXT
     contexts = [times * q.n for times in GROWTH if times * q.n <= limit]
-    widths = {n: n - size(support(stack, n, n - 1, report.progress)) for n in contexts}
+    widths = {n: n - size(support(stack, n, n - 1)) for n in contexts}
     report.data["growth"] = [{"context": n, "width": width} for n, width in widths.items()]
     if stacks.all_to_all(stack):
         report.data["first_blind_context"] = None

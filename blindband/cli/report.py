@@ -2,14 +2,16 @@
 
 import json
 import sys
+import threading
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-PATIENCE = 2.0  # seconds before progress shows
+PATIENCE = 2.0  # seconds before progress shows, and between its updates
 FINE, ROUTES_DISAGREE, NO_ANSWER, INTERRUPTED = 0, 1, 2, 130
 
 
@@ -42,19 +44,32 @@ class Report:
     lines: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     disputes: list[str] = field(default_factory=list)
-    start: float = field(default_factory=time.monotonic)
-    status_line: str = ""
+    step: str = "following the sets"  # what a long run is doing
 
     def say(self, *lines: str) -> None:
         self.lines += lines
 
-    def progress(self, step: str) -> None:
-        """On a terminal, keep the status of a long run on one line of stderr. "" clears it."""
-        seconds = time.monotonic() - self.start
-        line = f"{step} ({seconds:.0f} s)" if step else ""
-        if seconds >= PATIENCE and line != self.status_line and sys.stderr and sys.stderr.isatty():
-            to_stderr(f"\r{line:{len(self.status_line)}}\r")
-            self.status_line = line
+
+@contextmanager
+def _showing_progress(report: Report) -> Iterator[None]:
+    """On a terminal, keep a long run's step and its time on one line of stderr."""
+    done, start = threading.Event(), time.monotonic()
+
+    def show() -> None:
+        line = ""
+        while not done.wait(PATIENCE) and sys.stderr and sys.stderr.isatty():
+            line = f"{report.step} ({time.monotonic() - start:.0f} s)".ljust(len(line))
+            to_stderr(f"\r{line}")
+        if line:
+            to_stderr(f"\r{' ' * len(line)}\r")
+
+    clock = threading.Thread(target=show)
+    clock.start()
+    try:
+        yield
+    finally:
+        done.set()
+        clock.join()
 
 
 def run(
@@ -64,13 +79,10 @@ def run(
 ) -> int:
     report = Report()
     try:
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, _showing_progress(report):
             warnings.simplefilter("always", UserWarning)
             args = parser.parse_args(argv)
-            try:
-                experiment(args, report)
-            finally:
-                report.progress("")
+            experiment(args, report)
         notes = [str(warning.message) for warning in caught]
         if args.json:
             data = {**report.data, "notes": notes, "disagreements": report.disputes}

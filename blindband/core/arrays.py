@@ -65,11 +65,6 @@ def lent(array: Array) -> Array:
     return array.detach() if is_from("torch", array) else array
 
 
-def overwrite(array: Array, values: NDArray[Any]) -> None:
-    """Put these values into a NumPy or torch array."""
-    lent(array)[...] = like(array, values)
-
-
 def finfo(array: Array) -> Any:
     """The limits of an array's float type."""
     library = "torch" if is_from("torch", array) else "ml_dtypes"  # JAX's bfloat16 comes from there

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from .intervals import Spans, span, union
 from .layers import Layer
-from .limits import Progress, unwatched
 
 
 def formula(w: int, sinks: int, depth: int, i: int) -> Spans:
@@ -12,19 +11,18 @@ def formula(w: int, sinks: int, depth: int, i: int) -> Spans:
     return union(span(0, min(sinks - 1, i)), span(max(0, i - (w - 1) * depth), i))
 
 
-def sources(stack: Sequence[Layer], spans: Spans, n: int, progress: Progress = unwatched) -> Spans:
+def sources(stack: Sequence[Layer], spans: Spans, n: int) -> Spans:
     """The inputs that can reach any of these outputs."""
     for layer in reversed(stack):
-        progress("the exact route")
         spans = layer.reads(spans, n)
         if spans[0, 1] - spans[0, 0] == n - 1:  # the whole context: nothing is left to add
             break
     return spans
 
 
-def support(stack: Sequence[Layer], n: int, i: int, progress: Progress = unwatched) -> Spans:
+def support(stack: Sequence[Layer], n: int, i: int) -> Spans:
     """The inputs that can reach output i."""
-    return sources(stack, span(i, i), n, progress)
+    return sources(stack, span(i, i), n)
 
 
 def direct(stack: Sequence[Layer], n: int, i: int) -> Spans:

@@ -8,14 +8,14 @@ planner         last_reader(j)    the last position that reads j, sinks and stri
                 price(n)          scores over n positions, and keys cached at the last
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 
 from .arrays import Array, MaskRule, host, rule_answers, rule_uses
 from .intervals import Bools, Floats, Ints, Spans, holds, runs, span, union
-from .limits import MAX_CONTEXT, MAX_MASKED, MAX_SCATTERED, check_fields, whole_number
+from .limits import MAX_MASKED, MAX_SCATTERED, check_fields, whole_number
 
 FOREVER = 2**62  # a position past every context
 PAST_MEASURED = 2**30  # a position past every measured context, which still fits in int32
@@ -29,18 +29,9 @@ class Kind:
     slides = False  # it is a window, so it can be widened and given sinks
     reads_all = False  # it reads the whole past by itself
     recurrent = False
-
-    @property
-    def sinks(self) -> int:
-        return 0
-
-    @property
-    def stride(self) -> int | None:
-        return None
-
-    @property
-    def dilation(self) -> int:
-        return 1
+    sinks: int = 0
+    stride: int | None = None
+    dilation: int = 1
 
     @property
     def period(self) -> int:
@@ -60,6 +51,12 @@ class Kind:
     def keeps(self, j: int) -> bool:
         """Whether every later position reads j, as a sink or as a multiple of the stride."""
         return j < self.sinks or (self.stride is not None and j % self.stride == 0)
+
+    def last_reader(self, j: int) -> int:
+        return FOREVER if self.extent is None else j + self.extent - 1
+
+    def price(self, n: int) -> tuple[int, int]:
+        return 0, 0
 
     def check_context(self, n: int) -> None:
         """Refuse a context that this layer cannot be followed through."""
@@ -87,9 +84,6 @@ class Window(Kind):
     @property
     def extent(self) -> int:
         return (self.w - 1) * self.dilation + 1
-
-    def unbounded(self) -> "Window":
-        return replace(self, w=MAX_CONTEXT)
 
     def check_context(self, n: int) -> None:
         if self.stride or self.dilation > 1:
@@ -131,9 +125,6 @@ class Window(Kind):
             keys = np.union1d(np.arange(min(self.sinks, stop)), taps[taps >= 0])
         return np.union1d(keys, np.arange(0, stop, self.stride)) if self.stride else keys
 
-    def last_reader(self, j: int) -> int:
-        return j + (self.w - 1) * self.dilation
-
     def price(self, n: int) -> tuple[int, int]:
         # Counted by key: a sink or a multiple of stride, at j, is scored n - j times; others w.
         sinks, d = min(self.sinks, n), self.dilation
@@ -155,9 +146,6 @@ class Full(Kind):
 
     reads_all = True
 
-    def unbounded(self) -> "Full":
-        return self
-
     def reads(self, spans: Spans, n: int) -> Spans:
         return span(0, spans[-1, 1])
 
@@ -166,9 +154,6 @@ class Full(Kind):
 
     def keys(self, rows: Ints, n: int) -> Ints:
         return np.arange(rows[-1] + 1)
-
-    def last_reader(self, j: int) -> int:
-        return FOREVER
 
     def price(self, n: int) -> tuple[int, int]:
         return n * (n + 1) // 2, n
@@ -190,9 +175,6 @@ class Chunk(Kind):
     @property
     def extent(self) -> int:
         return self.c
-
-    def unbounded(self) -> "Chunk":
-        return Chunk(MAX_CONTEXT)
 
     def reads(self, spans: Spans, n: int) -> Spans:
         return union(spans - spans % (self.c, 1))
@@ -230,9 +212,6 @@ class SSM(Kind):
     def decay(self) -> float:
         return self.a
 
-    def unbounded(self) -> "SSM":
-        return self
-
     def reads(self, spans: Spans, n: int) -> Spans:
         return span(0, spans[-1, 1])
 
@@ -244,12 +223,6 @@ class SSM(Kind):
         # 0.9 times 2.5e-323 rounds to itself. Later layers would grow that into a false non-zero.
         h[(h > -TINY) & (h < TINY)] = 0.0
         return h
-
-    def last_reader(self, j: int) -> int:
-        return FOREVER
-
-    def price(self, n: int) -> tuple[int, int]:
-        return 0, 0
 
 
 @dataclass(frozen=True)
@@ -269,9 +242,6 @@ class Conv(Kind):
     def extent(self) -> int:
         return self.k
 
-    def unbounded(self) -> "Conv":
-        return Conv(MAX_CONTEXT)
-
     def reads(self, spans: Spans, n: int) -> Spans:
         return union(spans - (self.k - 1, 0))
 
@@ -282,12 +252,6 @@ class Conv(Kind):
             h[lag:] += v[:-lag]
         h /= self.k
         return h
-
-    def last_reader(self, j: int) -> int:
-        return j + self.k - 1
-
-    def price(self, n: int) -> tuple[int, int]:
-        return 0, 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -324,9 +288,6 @@ class Mask(Kind):
     def shape(self) -> tuple[int, ...] | None:
         """An array's (queries, keys); a rule has none."""
         return None if callable(self.rule) else tuple(self.rule.shape[-2:])
-
-    def unbounded(self) -> "Mask":
-        return self
 
     def check_context(self, n: int) -> None:
         whole_number("with a Mask, context", n, most=MAX_MASKED)

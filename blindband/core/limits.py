@@ -1,6 +1,5 @@
 """How large a question may be, and the check that holds a number to its range."""
 
-from collections.abc import Callable
 from numbers import Integral
 
 MAX_DEPTH = 10_000
@@ -18,16 +17,13 @@ def whole_number(name: str, value: object, least: int = 1, most: int = MAX_CONTE
     return int(value)
 
 
+def position_in(n: int, position: object, name: str = "position") -> int:
+    """Counted from 0, where a negative one was counted from the end."""
+    return whole_number(name, position, -n, n - 1) % n
+
+
 def check_fields(layer: object, **least: int) -> None:
     """Validate a layer's integer fields. NumPy's integers become ints, which cannot overflow."""
     for field, bound in least.items():
         name = f"{type(layer).__name__.lower()}'s {field}"
         object.__setattr__(layer, field, whole_number(name, getattr(layer, field), bound))
-
-
-# Work within these limits can still be long, so it tells a Progress its step, many times a second.
-Progress = Callable[[str], object]
-
-
-def unwatched(step: str = "") -> None:
-    """The Progress for when nobody is waiting to hear."""

@@ -10,7 +10,7 @@ from . import tiled_jacobian
 from .exact import support
 from .intervals import Floats, Spans, holds, runs, union
 from .layers import TINY, Layer
-from .limits import Progress, unwatched, whole_number
+from .limits import whole_number
 
 # One layer's weights and norm cannot take a gradient larger than this through float64's floor.
 NEAR_UNDERFLOW = 1e-280
@@ -37,17 +37,10 @@ def check_options(seed: int, rope: float | None) -> None:
         )
 
 
-def measure(
-    stack: Sequence[Layer],
-    n: int,
-    i: int,
-    seed: int,
-    rope: float | None,
-    progress: Progress = unwatched,
-) -> Measured:
+def measure(stack: Sequence[Layer], n: int, i: int, seed: int, rope: float | None) -> Measured:
     """Compute the Jacobian of output i, and hold it against the exact route."""
     x, weights = tiled_jacobian.draw(len(stack), n, seed)
-    gradients = tiled_jacobian.gradients(stack, x, weights, i, rope, progress)
+    gradients = tiled_jacobian.gradients(stack, x, weights, i, rope)
     return verdict((tiled_jacobian.frobenius(n, rows, g) for rows, g in gradients), stack, n, i)
 
 

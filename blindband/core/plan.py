@@ -8,18 +8,17 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from .exact import sources, support
 from .intervals import size, span
 from .layers import Causal, Window
-from .stacks import all_to_all, resized, scattered, sinks
+from .stacks import all_to_all, scattered, sinks, with_windows
 
 Stack = Sequence[Causal]
 
-# A search is cut off after a second or two. A step is about the time of one jump to a chunk's end.
+# A search is cut off after a second or two. A step is about the time of one call of last_reader.
 MAX_STEPS = 12_000_000
 CYCLE_STEPS = 20  # the fixed cost of one cycle of the march
 LAYER_STEPS = 300  # the fixed cost of pushing a set through one layer
@@ -60,8 +59,8 @@ def closing_window(stack: Stack, i: int) -> int | None:
     """The smallest size that, given to every window layer, leaves nothing blind."""
     if not any(layer.slides for layer in stack):
         return None
-    alike = resized(stack, 1)  # leaves fewer distinct layers to resize at each try
-    return least(lambda w: closed(resized(alike, w), i), i + 1)
+    alike = with_windows(stack, w=1)  # leaves fewer distinct layers to resize at each try
+    return least(lambda w: closed(with_windows(alike, w=w), i), i + 1)
 
 
 def closing_depth(stack: Stack, i: int) -> int | None:
@@ -85,25 +84,12 @@ def closing_depth(stack: Stack, i: int) -> int | None:
     return None if more is None else len(stack) + more
 
 
-def _jumps(stack: Stack) -> tuple[list[tuple[int, int]], int]:
-    """One cycle's effect on the horizon: a (shift, size) for each chunk, and a last shift."""
-    jumps, shift = [], 0
-    for layer in stack:
-        if layer.period > 1:
-            jumps.append((shift, layer.period))
-            shift = 0
-        else:
-            shift += layer.last_reader(0)
-    return jumps, shift
-
-
 def _march(stack: Stack, i: int) -> int | None:
     """Move the horizon up to i. Its gains repeat once it is back at one place in every chunk."""
-    jumps, last_shift = _jumps(stack)
-    period = math.lcm(*(c for _, c in jumps))
+    period = math.lcm(*(layer.period for layer in stack))
     position, cycles = sinks(stack), 0
     visits: dict[int, tuple[int, int]] = {}  # place in the period: the position and cycles then
-    for _ in range(MAX_STEPS // (len(jumps) + CYCLE_STEPS)):
+    for _ in range(MAX_STEPS // (len(stack) + CYCLE_STEPS)):
         if before := visits.get(position % period):
             gain, length = position - before[0], cycles - before[1]
             if not gain:
@@ -113,13 +99,10 @@ def _march(stack: Stack, i: int) -> int | None:
             cycles += laps * length
             visits = {}
         visits[position % period] = position, cycles
-        after = position
-        for shift, c in jumps:
-            after = (after + shift + c) // c * c - 1  # the end of the chunk that it lands in
-        if after + last_shift >= i:
-            marks = accumulate(stack, lambda j, layer: layer.last_reader(j), initial=position)
-            return cycles * len(stack) + bisect_left(list(marks), i)
-        position = after + last_shift
+        for depth, layer in enumerate(stack, start=1):
+            position = layer.last_reader(position)
+            if position >= i:
+                return cycles * len(stack) + depth
         cycles += 1
     raise Unsettled
 

@@ -10,14 +10,12 @@ one, which skips nothing.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from .intervals import Floats, Ints
 from .layers import SSM, TINY, Attention, Conv, Layer
-from .limits import Progress, unwatched
 
 D = 16  # the model's width
 TILE, BLOCK = 64, 256  # queries and keys scored at a time
@@ -25,8 +23,6 @@ EPS = 1e-6  # under the norm's root, so that a zero input is no 0 / 0
 ROPE_BASE = 10_000.0
 LOG2_E = np.log2(np.e)
 ONES = np.ones((BLOCK, 1))  # a product with these sums a block's rows, faster than sum does
-
-Tick = Callable[[], object]  # called for each tile, so that a long run can show its progress
 
 
 def draw(depth: int, n: int, seed: int) -> tuple[Floats, Floats]:
@@ -90,13 +86,10 @@ def attend(
     return o / total, total
 
 
-def attention(
-    layer: Attention, x: Floats, weights: Floats, rope: float | None, tick: Tick
-) -> Floats:
+def attention(layer: Attention, x: Floats, weights: Floats, rope: float | None) -> Floats:
     positions = np.arange(len(x))
     q, k, v = project(norm(x), weights, positions, rope)
     for tile in pieces(len(x), TILE):
-        tick()
         rows = positions[tile]
         keys = layer.keys(rows, len(x))
         q[tile], _ = attend(layer, q[tile], k, v, rows, keys, keys)  # the output replaces q
@@ -104,13 +97,7 @@ def attention(
 
 
 def attention_backward(
-    layer: Attention,
-    x: Floats,
-    weights: Floats,
-    rope: float | None,
-    rows: Ints,
-    g: Floats,
-    tick: Tick,
+    layer: Attention, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats
 ) -> tuple[Ints, Floats]:
     """With p = softmax(s): dv = pᵀg, ds = p·(g·v - g·o), dq = ds·k, dk = dsᵀq."""
     cuts = np.flatnonzero(np.diff(rows // TILE)) + 1
@@ -123,7 +110,6 @@ def attention_backward(
     wq, wk, wv = weights
     du = np.zeros((len(cols), D, D))
     for at, go in tiles:
-        tick()
         keys = layer.keys(at, len(x))
         own, slots = cols.searchsorted(at), cols.searchsorted(keys)
         o, total = attend(layer, q[own], k, v, at, keys, slots)
@@ -141,10 +127,6 @@ def attention_backward(
     return cols, du
 
 
-def linear(layer: SSM | Conv, x: Floats, weights: Floats) -> Floats:
-    return layer.mix(norm(x) @ weights[2])
-
-
 def linear_backward(
     layer: SSM | Conv, weights: Floats, rows: Ints, g: Floats
 ) -> tuple[Ints, Floats]:
@@ -156,24 +138,19 @@ def linear_backward(
     return cols, layer.mix(dh[::-1])[::-1]
 
 
-def forward(
-    layer: Layer, x: Floats, weights: Floats, rope: float | None = None, tick: Tick = unwatched
-) -> Floats:
+def forward(layer: Layer, x: Floats, weights: Floats, rope: float | None = None) -> Floats:
     """One layer's output, at every position."""
     if isinstance(layer, Attention):
-        y = attention(layer, x, weights, rope, tick)
-    else:
-        y = linear(layer, x, weights)
-    y += x
-    return y
+        return x + attention(layer, x, weights, rope)
+    return x + layer.mix(norm(x) @ weights[2])
 
 
 def backward(
-    layer: Layer, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats, tick: Tick
+    layer: Layer, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats
 ) -> tuple[Ints, Floats]:
     """The gradient at a layer's input x, from the gradient at its output."""
     if isinstance(layer, Attention):
-        cols, dx = attention_backward(layer, x, weights, rope, rows, g, tick)
+        cols, dx = attention_backward(layer, x, weights, rope, rows, g)
     else:
         cols, dx = linear_backward(layer, weights, rows, g)
     for block in pieces(len(cols), BLOCK):
@@ -185,24 +162,15 @@ def backward(
 
 
 def gradients(
-    stack: Sequence[Layer],
-    x: Floats,
-    weights: Floats,
-    i: int,
-    rope: float | None = None,
-    progress: Progress = unwatched,
+    stack: Sequence[Layer], x: Floats, weights: Floats, i: int, rope: float | None = None
 ) -> Iterator[tuple[Ints, Floats]]:
     """The rows and g of output i at each layer's input, from the top layer down."""
     xs = [x]
     for depth, layer in enumerate(stack):
-        tick = partial(progress, f"forward, layer {depth + 1} of {len(stack)}")
-        tick()
-        xs.append(forward(layer, xs[-1], weights[depth], rope, tick))
+        xs.append(forward(layer, xs[-1], weights[depth], rope))
     rows, g = np.array([i]), np.eye(D)[None]
     for depth in reversed(range(len(stack))):
-        tick = partial(progress, f"backward, layer {depth + 1} of {len(stack)}")
-        tick()
-        rows, g = backward(stack[depth], xs[depth], weights[depth], rope, rows, g, tick)
+        rows, g = backward(stack[depth], xs[depth], weights[depth], rope, rows, g)
         yield rows, g
 
 

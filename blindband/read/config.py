@@ -10,7 +10,7 @@ from . import classes, signs
 from .family_fields import Family
 from .keys import Config, Keys, TwoSided
 from .known_families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
-from .loading import IN_PYTHON, Advice, ConfigObject, Source, load
+from .loading import NO_RULE, ConfigObject, Source, load
 from .rules import WINDOW, Kinds
 from .unknown_family import WINDOW_KEYS, guessed_family
 
@@ -44,17 +44,17 @@ class Reading:
 
 def from_config(source: Source) -> list[Causal]:
     """The stack of a config.json, its folder, its dict or its object. Assumptions are warnings."""
-    return read_config(source, IN_PYTHON).stack
+    return read_config(source).stack
 
 
-def read_config(source: Source, advice: Advice) -> Reading:
-    config = load(source, advice)
+def read_config(source: Source) -> Reading:
+    config = load(source)
     try:
         reading = _reading(config, is_file=not isinstance(source, ConfigObject))
     except TwoSided as error:
-        raise ValueError(f"{error}; {advice.two_sided}") from None
+        raise ValueError(f"{error}; only causal models are read, but reach takes a Mask") from None
     except ValueError as error:
-        raise ValueError(f"{error}; {advice.no_rule}") from None
+        raise ValueError(f"{error}; {NO_RULE}") from None
     for note in reading.notes:
         warnings.warn(note, stacklevel=3)
     return reading
@@ -80,7 +80,7 @@ def _reading(config: Config, is_file: bool) -> Reading:
         family, assumed = guessed_family(name, config, text)
 
     c = family.keys(text)
-    family.check(name, c)
+    family.check_causal(name, c)
     if family.all_full:
         for key in filter(DOUBTFUL.search, signs.sign_keys(text)):
             raise ValueError(f"{key} is set, which may change what {name}'s layers read")

@@ -38,11 +38,7 @@ class Family:
     null_is_absent: tuple[str, ...] = ()
     causal_only_if: Config = field(default_factory=dict)
     two_sided_if: Config = field(default_factory=dict)
-
-    # Files that transformers cannot run
-    needs_window: bool = False  # sliding_window may not be null, even if no layer slides
     needs_switch: bool = False  # no layer may slide with use_sliding_window off
-    fails_with: tuple[str, ...] = ()
 
     # Where its keys are found
     flat_outer_type: str = ""  # a file of this type with no text_config holds them at its top
@@ -63,8 +59,7 @@ class Family:
         defaults = {**sizes, SHARED: self.shared_layers, **self.defaults}
         return Keys(text, defaults, self.null_is_absent)
 
-    def check(self, name: str, c: Keys) -> None:
-        """Refuse a file that is two-sided, or that transformers cannot run."""
+    def check_causal(self, name: str, c: Keys) -> None:
         for key, value in self.causal_only_if.items():
             if c[key] != value:
                 raise TwoSided(
@@ -74,10 +69,6 @@ class Family:
         for key, value in self.two_sided_if.items():
             if c[key] == value:
                 raise TwoSided(f"{key} makes attention two-sided")
-        for key in filter(c.has, self.fails_with):
-            raise ValueError(f"a {name} config with {key} does not load")
-        if self.needs_window:
-            c.number("sliding_window")
 
     def kinds(self, c: Keys) -> Kinds:
         """The kind of each layer's own mask or mixing."""

@@ -7,20 +7,7 @@ from dataclasses import replace
 
 from . import rules
 from .family_fields import DEPTH, Family
-from .rules import (
-    CHUNK,
-    CONV,
-    FULL,
-    POINTWISE,
-    RECURRENT,
-    WINDOW,
-    all_recurrent,
-    all_windows_if_set,
-    full_every,
-    full_if,
-    repeat,
-    switched,
-)
+from .rules import CHUNK, CONV, FULL, POINTWISE, RECURRENT, WINDOW, full_every, full_if, repeat
 
 
 def plain(depths: str, *depth_keys: str, **causal_only_if: object) -> dict[str, Family]:
@@ -74,7 +61,7 @@ BIDIRECTIONAL = "use_bidirectional_attention"
 
 # Rows that several families start from
 QWEN = Family(
-    depth=32, rule=switched(rules.below_max_window_layers), list_allows=FULL_OR_WINDOW,
+    depth=32, rule=rules.switched(rules.below_max_window_layers), list_allows=FULL_OR_WINDOW,
     window=4096, defaults={"max_window_layers": 28}, needs_switch=True,
 )  # fmt: skip
 QWEN_VL = replace(QWEN, depth=80, defaults={"max_window_layers": 80})
@@ -91,7 +78,7 @@ EXAONE4 = Family(
     defaults={PATTERN: 4},
 )  # fmt: skip
 ZAMBA = Family(
-    depth=76, rule=all_recurrent, list_allows=(RECURRENT,),
+    depth=76, rule=rules.all_recurrent, list_allows=(RECURRENT,),
     list_keys=("layer_types", "layers_block_type"), attends_beside_state=True,
 )  # fmt: skip
 FIRST_OF_FOUR = repeat(FULL, WINDOW, WINDOW, WINDOW)
@@ -105,24 +92,24 @@ FAMILIES = ALL_FULL | {
 
     # One window in every layer, if the file sets one
     "mistral": Family(
-        depth=32, rule=all_windows_if_set, window=4096, with_list_loads_as="ministral",
+        depth=32, rule=rules.all_windows_if_set, window=4096, with_list_loads_as="ministral",
     ),
-    "ministral3": Family(depth=34, rule=all_windows_if_set),
-    "mixtral": Family(depth=32, rule=all_windows_if_set),
-    "phi3": Family(depth=32, rule=all_windows_if_set),
-    "phi4_multimodal": Family(depth=32, rule=all_windows_if_set),
-    "phimoe": Family(depth=32, rule=all_windows_if_set),
-    "starcoder2": Family(depth=30, rule=all_windows_if_set),
+    "ministral3": Family(depth=34, rule=rules.all_windows_if_set),
+    "mixtral": Family(depth=32, rule=rules.all_windows_if_set),
+    "phi3": Family(depth=32, rule=rules.all_windows_if_set),
+    "phi4_multimodal": Family(depth=32, rule=rules.all_windows_if_set),
+    "phimoe": Family(depth=32, rule=rules.all_windows_if_set),
+    "starcoder2": Family(depth=30, rule=rules.all_windows_if_set),
 
     # Windows behind use_sliding_window
     "qwen2": QWEN,
     "qwen3": QWEN,
-    "qwen2_moe": replace(QWEN, depth=24, rule=switched(rules.odd_or_from_max_window_layers)),
-    "qwen3_moe": Family(depth=24, rule=switched(lambda c, depth: ()), window=4096),
+    "qwen2_moe": replace(QWEN, depth=24, rule=rules.switched(rules.odd_or_from_max_window_layers)),
+    "qwen3_moe": Family(depth=24, rule=rules.switched(lambda c, depth: ()), window=4096),
     "qwen2_vl_text": replace(QWEN_VL, flat_outer_type="qwen2_vl"),
     "qwen2_5_vl_text": replace(QWEN_VL, flat_outer_type="qwen2_5_vl"),
     "smollm3": Family(
-        depth=36, rule=switched(rules.with_rope), list_allows=FULL_OR_WINDOW,
+        depth=36, rule=rules.switched(rules.with_rope), list_allows=FULL_OR_WINDOW,
         defaults={"no_rope_layer_interval": 4},
     ),
 
@@ -135,7 +122,7 @@ FAMILIES = ALL_FULL | {
         depth=52, rule=full_if(lambda i, depth: i % 6 == 5 or i == depth - 1),
         list_allows=FULL_OR_WINDOW, window=512,
     ),
-    "cohere2": replace(EXAONE4, depth=40, needs_window=True),
+    "cohere2": replace(EXAONE4, depth=40),
     "cohere2_moe": Family(
         depth=40, rule=rules.cohere2_moe, list_allows=FULL_OR_WINDOW, window=4096,
         defaults={PATTERN: 4, f"prefix_dense_{PATTERN}": 1, "first_k_dense_replace": 0},
@@ -165,17 +152,17 @@ FAMILIES = ALL_FULL | {
         list_allows=FULL_OR_WINDOW, window=513,
     ),
     "gemma2": Family(
-        depth=26, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=4096, needs_window=True,
+        depth=26, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=4096,
         note_if={BIDIRECTIONAL: f"{BIDIRECTIONAL} is ignored, as it is under eager attention"},
     ),
     "gemma3_text": Family(
         depth=26, rule=full_every(PATTERN), list_allows=FULL_OR_WINDOW, window=4096,
-        defaults={PATTERN: 6}, needs_window=True, two_sided_if={BIDIRECTIONAL: True},
+        defaults={PATTERN: 6}, two_sided_if={BIDIRECTIONAL: True},
     ),
     "gemma3n_text": Family(
         depth=35, rule=full_every(5), list_allows=FULL_OR_WINDOW, window=512, shared_layers=15,
     ),
-    "gemma4_text": replace(GEMMA4, needs_window=True),
+    "gemma4_text": GEMMA4,
     "gemma4_unified_text": replace(GEMMA4, window=1024),
     "gpt_neo": Family(
         depth=24, depth_keys=(DEPTH, "num_layers"), list_allows=FULL_OR_WINDOW,
@@ -183,7 +170,7 @@ FAMILIES = ALL_FULL | {
         window=256, window_keys=("window_size",),
     ),
     "gpt_oss": Family(  # its sinks are logits, not tokens
-        depth=36, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=128, needs_window=True,
+        depth=36, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=128,
     ),
     "granite_swa": Family(depth=24, rule=FIRST_OF_FOUR, list_allows=FULL_OR_WINDOW, window=128),
     "granitemoe_swa": Family(depth=32, rule=FIRST_OF_FOUR, list_allows=FULL_OR_WINDOW, window=128),
@@ -201,29 +188,25 @@ FAMILIES = ALL_FULL | {
         window_from={"sliding_window_size": lambda earlier_keys: earlier_keys + 1},
         null_is_absent=("sliding_window_size",),
     ),
-    "ministral": Family(
-        depth=32, rule=repeat(WINDOW), list_allows=FULL_OR_WINDOW, window=4096, needs_window=True,
-    ),
+    "ministral": Family(depth=32, rule=repeat(WINDOW), list_allows=FULL_OR_WINDOW, window=4096),
     "modernbert-decoder": Family(
         depth=22, rule=rules.modernbert, list_allows=FULL_OR_WINDOW,
         window=128, window_keys=("sliding_window", "local_attention"),
         window_from={"local_attention": lambda both_sides: both_sides // 2},
         defaults={"global_attn_every_n_layers": 3},
     ),
-    "olmo3": Family(
-        depth=32, rule=full_every(4), list_allows=FULL_OR_WINDOW, window=4096, needs_window=True,
-    ),
+    "olmo3": Family(depth=32, rule=full_every(4), list_allows=FULL_OR_WINDOW, window=4096),
     "vaultgemma": Family(depth=26, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=4096),
 
     # Recurrent in every layer
-    "falcon_h1": Family(depth=32, rule=all_recurrent, attends_beside_state=True),
-    "falcon_mamba": Family(depth=32, rule=all_recurrent),
-    "mamba": Family(depth=32, rule=all_recurrent),
-    "mamba2": Family(depth=64, rule=all_recurrent),
-    "rwkv": Family(depth=32, rule=all_recurrent),
+    "falcon_h1": Family(depth=32, rule=rules.all_recurrent, attends_beside_state=True),
+    "falcon_mamba": Family(depth=32, rule=rules.all_recurrent),
+    "mamba": Family(depth=32, rule=rules.all_recurrent),
+    "mamba2": Family(depth=64, rule=rules.all_recurrent),
+    "rwkv": Family(depth=32, rule=rules.all_recurrent),
     "xlstm": Family(
         depth=32, depth_keys=("num_blocks", DEPTH), null_is_absent=("num_blocks",),
-        rule=all_recurrent,
+        rule=rules.all_recurrent,
     ),
     "zamba": ZAMBA,
     "zamba2": replace(ZAMBA, depth=54),
@@ -235,12 +218,11 @@ FAMILIES = ALL_FULL | {
     ),
     "bamba": Family(depth=32, rule=rules.bamba),
     "granitemoehybrid": Family(
-        depth=32, rule=all_recurrent, list_allows=FULL_OR_RECURRENT,
+        depth=32, rule=rules.all_recurrent, list_allows=FULL_OR_RECURRENT,
         list_keys=("layers_block_type", "layer_types"),
     ),
     "jamba": Family(
         depth=32, rule=rules.jamba, defaults={"attn_layer_period": 8, "attn_layer_offset": 4},
-        fails_with=("layer_types",),
     ),
     "kimi_linear": Family(depth=27, rule=rules.kimi, list_allows=FULL_OR_RECURRENT),
     "lara_mini": Family(

@@ -1,14 +1,16 @@
-"""Stack text, such as `(window(1024)*5, full)*10`, read into layers."""
+"""A stack as a caller writes it, such as `(window(1024)*5, full)*10`, read into layers."""
 
 import ast
 import re
+from collections.abc import Iterable
 from dataclasses import fields
 from fractions import Fraction
 from typing import get_args
 
-from ..core.layers import Causal
+from ..core.layers import Causal, Layer
 from ..core.limits import MAX_DEPTH, whole_number
 
+StackLike = Iterable[Layer] | Layer | str
 KINDS = {kind.__name__.lower(): kind for kind in get_args(Causal)}
 MAX_TEXT = 500_000  # room for the deepest stack, with every layer spelled out
 MAX_DIGITS = 100  # no number in range is longer, and converting a long one is slow
@@ -24,6 +26,18 @@ def typed_number(text: str) -> int:
     if value is None or value.denominator != 1:
         raise ValueError(f"{text!r:.40} is not a whole number like 4096 or 128k")
     return int(value)
+
+
+def layers_of(stack: StackLike) -> list[Layer]:
+    """Takes a list of layers, one layer, or stack text."""
+    if isinstance(stack, str):
+        return list(parse(stack))
+    layers = list(stack) if isinstance(stack, Iterable) else [stack]
+    whole_number("the number of layers", len(layers), most=MAX_DEPTH)
+    for layer in layers:
+        if not isinstance(layer, Layer):
+            raise ValueError(f"a stack holds layers, such as Full(), not {layer!r:.60}")
+    return layers
 
 
 def parse(text: str) -> list[Causal]:

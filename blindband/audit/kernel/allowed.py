@@ -10,8 +10,8 @@ from ...core.intervals import Bools, Ints, runs
 from ...core.layers import Attention, Mask
 from ...core.limits import MAX_MASKED, whole_number
 from ...core.tiled_jacobian import TILE
+from ..inputs import PADDING, places, segment_ids
 from ..length import hidden_layers
-from ..segments import PADDING, places, segment_ids
 from .calls import Head, Kernel
 
 RUNS_AT_EACH_END = 2  # of a query's keys, whose edges are tried; a stride makes thousands
@@ -70,7 +70,7 @@ class Allowed:
     def by_head(self, keys: Ints) -> Iterator[tuple[Head, Bools, Ints]]:
         """For each head: what all its queries may read of these keys, and how far away each is."""
         queries = np.arange(self.box.queries)
-        for b, h in self.box.each_head():
+        for b, h in self.box.every_head:
             if h == 0:
                 distance = np.abs(np.subtract.outer(self.positions[b], keys, dtype=np.int32))
             if h == 0 or self.mask:
@@ -94,7 +94,7 @@ class Allowed:
         box = self.box
         live = np.repeat(self.query_ids[:, None] != PADDING, box.heads, axis=1)
         if self.mask:
-            for head in box.each_head():
+            for head in box.every_head:
                 for queries in self.tiles(np.arange(box.queries)):
                     live[head][queries] = self.pairs(head, queries, np.arange(box.n)).any(axis=1)
         return live
@@ -126,7 +126,7 @@ class Allowed:
     def edge_keys(self) -> Ints:
         """The keys on both sides of each edge of the last query's reach, and some between them."""
         keys = []
-        for head in self.box.each_head():
+        for head in self.box.every_head:
             for query in np.flatnonzero(~self.box.ignored[head])[-1:]:
                 spans = runs(self.row(head, query))
                 for lo, hi in [*spans[:RUNS_AT_EACH_END], *spans[-RUNS_AT_EACH_END:]]:

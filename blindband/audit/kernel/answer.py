@@ -5,7 +5,7 @@ import numpy as np
 from ...core.intervals import Floats, Ints
 from ..precision import Precision
 from .allowed import Allowed
-from .calls import Head, Kernel, first_index
+from .calls import Head, Kernel
 from .noise import Sample
 
 
@@ -20,7 +20,7 @@ class Plain:
         box = allowed.box
         self.output = np.zeros((box.batch, box.heads, len(queries), box.width), box.dtype)
         self.log_sums = np.zeros(self.output.shape[:3])  # of each row's exp(scores)
-        for b, h in box.each_head():
+        for b, h in box.every_head:
             v = sample.v[b, box.key_head(h)]
             for rows in allowed.tiles(np.flatnonzero(~box.ignored[b, h, queries])):
                 keys = allowed.nearby_keys(b, queries[rows])
@@ -59,21 +59,11 @@ class Reference:
 
 
 def fitting_scale(plain: Plain, precision: Precision) -> float | None:
-    """The scale that the kernel seems to use, if it is not plain attention's.
-
-    Log weights lie on a line against the scores. Its slope is read off the heaviest keys of the
-    row with the largest denominator, which is one with many keys.
-    """
-    box, sample = plain.allowed.box, plain.sample
-    b, h, r = first_index(plain.log_sums == plain.log_sums.max())
-    query = int(plain.queries[r])
-    keys = np.flatnonzero(plain.allowed.row((b, h), query))
-    scores = plain.scores((b, h), np.array([query]), keys)[0]
-    top = scores.argsort()[-box.width :]
-    weights = box.weights(sample.q, sample.k, keys[top])[b, h, query].astype(np.float64)
-    exact = weights > precision.floor / precision.eps
-    x, y = scores[top][exact], np.log(weights[exact])
-    if len(np.unique(x)) < 2:
-        return None
-    scale = plain.scale * float((x - x.mean()) @ y / np.square(x - x.mean()).sum())
-    return scale if abs(scale / plain.scale - 1) > precision.eps else None
+    """The scale that the kernel seems to use, if it is not plain attention's. Within a row, the
+    logs of the weights spread in proportion to the scale."""
+    keys, (q, k, _) = plain.allowed.recent_keys(), plain.sample
+    seen = plain.allowed.box.weights(q, k, keys)[:, :, plain.queries]
+    exact = seen > precision.floor / precision.eps
+    ours, theirs = (np.ma.log(x * exact).var(axis=3).sum() for x in (plain.weights(keys), seen))
+    times = float(np.ma.filled(np.sqrt(theirs / ours), 1.0))
+    return times * plain.scale if abs(times - 1) > precision.eps else None

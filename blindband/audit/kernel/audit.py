@@ -18,7 +18,7 @@ from ...core.arrays import Array
 from ...core.intervals import Ints
 from ...core.layers import Attention
 from ...describe import stack_text
-from ...read.arguments import StackLike, layers_of
+from ...read.text import StackLike, layers_of
 from ..messages import failure, paragraph
 from .allowed import Allowed
 from .bias import Bias
@@ -28,6 +28,8 @@ from .dependence import CAUSES, Dependence
 from .layout import OWN, finite_values, layout_faults, reads_nan
 from .noise import draw_noise, measured_precision, score_spread
 from .zeros import Zeros
+
+__tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 
 def assert_kernel(
@@ -45,8 +47,7 @@ def assert_kernel(
     """Raise an AssertionError that names the fault, unless each head is a softmax over the keys
     that the layer allows. Warn if it differs from plain attention; or, given reference(q, k, v),
     raise if it differs from that."""
-    __tracebackhide__ = True
-    box = Kernel(kernel, q, k, v)
+    box = Kernel(kernel, q, k, v, is_reference=False)
     other = None if reference is None else Kernel(reference, q, k, v, is_reference=True)
     one, *others = layers_of(layer)
     if others or not isinstance(one, Attention):
@@ -85,13 +86,11 @@ class KernelAudit:
         self.notes: list[str] = []
 
     def _fail_on(self, lines: list[str]) -> None:
-        __tracebackhide__ = True
         if lines:
             title = f"the kernel does not behave as {stack_text([self.allowed.layer])}"
             raise failure([title, *lines])
 
     def check(self) -> None:
-        __tracebackhide__ = True
         read_keys = self._read_weights_at_zero()
         self._fail_on(self.zeros.faults())
 
@@ -120,13 +119,10 @@ class KernelAudit:
 
     def _report(self, found: Mismatch | None, title: str) -> None:
         """A difference from a reference is a fault. One from plain attention may be meant."""
-        __tracebackhide__ = True
         if not found:
             return
         if not self.reference:
-            advice = (
-                "if that is meant, as with a bias, a sink logit, a cap or RoPE, pass reference="
-            )
+            advice = "if that is meant (a bias, a sink logit, a cap, RoPE), pass reference="
         elif found.may_be_rounding:
             advice = "that may be rounding, to under 16 bits"
         else:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...core.intervals import Bools
-from ..segments import PADDING
+from ..inputs import PADDING
 from .allowed import Allowed
 from .calls import Row
 
@@ -21,8 +21,15 @@ def first_needed(changed: Bools, breaks: Callable[[Bools], bool]) -> Entry:
     return tuple(map(int, np.unravel_index(entries[found], changed.shape)))
 
 
-def blamed_key(allowed: Allowed, row: Row, entry: Entry) -> tuple[str, str]:
-    """The likely cause when this row depends on that key, and the key in words."""
+def blame_a_key(
+    allowed: Allowed, row: Row, changed: Bools, breaks: Callable[[Bools], Bools], verb: str
+) -> list[str]:
+    """One of the changed keys that this row depends on, and the likely cause."""
+    cause, key = _cause(allowed, row, first_needed(changed, lambda some: breaks(some)[row]))
+    return [f"batch row {row[0]}, head {row[1]}: {cause}, e.g. query {row[2]}{verb.format(key)}"]
+
+
+def _cause(allowed: Allowed, row: Row, entry: Entry) -> tuple[str, str]:
     (b, h, query), (key_row, key_head, key) = row, entry
     own_head = allowed.box.key_head(h)
     if (key_row, key_head) != (b, own_head):

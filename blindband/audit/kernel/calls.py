@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,7 @@ def row_text(row: Row) -> str:
 class Kernel:
     """A kernel and its arguments."""
 
-    def __init__(
-        self, f: KernelFunction, q: Array, k: Array, v: Array, is_reference: bool = False
-    ) -> None:
+    def __init__(self, f: KernelFunction, q: Array, k: Array, v: Array, is_reference: bool) -> None:
         self.is_reference = is_reference
         self.name = "the reference" if is_reference else "the kernel"
         if not callable(f):
@@ -44,19 +43,14 @@ class Kernel:
         self.arrays = (q, k, v)
         self.batch, self.heads, self.queries, self.key_width = map(int, q.shape)
         _, self.key_heads, self.n, self.width = map(int, v.shape)
+        self.every_head: list[Head] = list(product(range(self.batch), range(self.heads)))
+        self.keys_shape = (self.batch, self.key_heads, self.n)
         self.group = self.heads // self.key_heads  # query heads to a key head
         self.swapped_hint = SWAPPED if self.key_heads > self.n else ""
         self.eps = max(float(finfo(x).eps) for x in self.arrays)
         self.dtype: Any = np.float64 if self.eps < FLOAT32.eps else np.float32
         self.noise_dtype: Any = np.float16 if self.eps >= FLOAT16.eps else np.float32  # less memory
         self.ignored: Bools = np.zeros((self.batch, self.heads, self.queries), dtype=bool)
-
-    @property
-    def keys_shape(self) -> tuple[int, int, int]:
-        return self.batch, self.key_heads, self.n
-
-    def each_head(self) -> Iterator[Head]:
-        return ((b, h) for b in range(self.batch) for h in range(self.heads))
 
     def key_head(self, h: int) -> int:
         return h // self.group
@@ -136,7 +130,7 @@ def probe_kernel(
     kernel: KernelFunction, q: Array, k: Array, v: Array, *, inputs: Iterable[int] | None = None
 ) -> Floats:
     """The weights at q = k = 0, of shape (batch, heads, queries, keys); 0 for any key not tried."""
-    box = Kernel(kernel, q, k, v)
+    box = Kernel(kernel, q, k, v, is_reference=False)
     box.keys_to_try(None)  # the result has every key, so it must fit whatever is tried
     weights = np.zeros((box.batch, box.heads, box.queries, box.n), box.dtype)
     for block in box.blocks(box.keys_to_try(inputs)):

@@ -81,7 +81,7 @@ class Comparison:
         noise = self.noise
 
         def compare(precision: Precision) -> Mismatch | None:
-            precision = precision.coarser(self.spread)
+            precision = replace(precision, eps=self.spread * precision.eps)
             answer = self._answer(noise)
             outputs = self._wrong_outputs(noise, answer.output, ROUNDINGS * precision.eps)
             weight = self._wrong_weight(answer, keys, precision)
@@ -94,9 +94,8 @@ class Comparison:
             if self.reference:
                 self.reference.finite(expected, "random q, k and v")
             found = self._wrong_outputs(loud, expected, LOUD * ROUNDINGS * precision.eps)
-            return found and replace(
-                found, lines=[f"with scores {LOUD} times as large, {found.lines[0]}"]
-            )
+            when = f"with scores {LOUD} times as large"
+            return found and replace(found, lines=[f"{when}, {found.lines[0]}"])
 
         return self._beyond_rounding(compare)
 

@@ -10,7 +10,7 @@ from ...core.intervals import Bools, Floats
 from ..precision import ROUNDINGS, shares_off
 from .allowed import Allowed
 from .bias import Bias, counted_twice
-from .blame import blamed_key, first_needed
+from .blame import blame_a_key, first_needed
 from .calls import NO_SET, Kernel, Row, first_index, row_text
 from .noise import LOUD, Sample, shifted
 
@@ -50,20 +50,18 @@ class Dependence:
         slots = np.arange(box.batch * box.key_heads).reshape(box.batch, box.key_heads, 1)
         for start in range(0, slots.size, box.width):
             foreign = box.shares(0.0, 0.0, slots - start) != 0
-            for b, h in box.each_head():
+            for b, h in box.every_head:
                 foreign[b, h] &= np.arange(box.width) != slots[b, box.key_head(h)] - start
             foreign = foreign[..., : slots.size - start]
             if foreign.any():
                 slot = foreign.any(axis=(0, 1, 2)).argmax()
                 keys = np.broadcast_to(slots == start + slot, box.keys_shape)
-                return self._blame_a_value(first_index(foreign[..., slot]), keys)
+                row = first_index(foreign[..., slot])
+                return blame_a_key(self.allowed, row, keys, self._reading, " reads {}")
         return []
 
-    def _blame_a_value(self, row: Row, keys: Bools) -> list[str]:
-        entry = first_needed(keys, lambda some: self.box(0.0, 0.0, some[..., None])[row].any())
-        cause, key = blamed_key(self.allowed, row, entry)
-        b, h, query = row
-        return [f"batch row {b}, head {h}: {cause}, e.g. query {query} reads {key}"]
+    def _reading(self, keys: Bools) -> Bools:
+        return np.asarray(self.box(0.0, 0.0, keys[..., None]).any(axis=3))
 
     def unread_queries(self) -> list[str]:
         """A head that shares its weight among keys moves with this call's q."""
@@ -100,10 +98,7 @@ class Dependence:
     def misplaced_keys(self) -> list[str]:
         """A softmax gives key j the weight exp(s[j]) / Z. When the k of other keys changes, only Z
         does, so the keys that were left alone keep their ratios."""
-        for changed in _random_halves(self.box.keys_shape):
-            if lines := self._ratios_lost(changed):
-                return lines
-        return []
+        return next(filter(None, map(self._ratios_lost, _random_halves(self.box.keys_shape))), [])
 
     def _ratios_lost(self, changed: Bools) -> list[str]:
         """The keys that stay at 0 are dealt into pools, one to a feature, and read in one call."""
@@ -121,12 +116,8 @@ class Dependence:
 
         if not (rows := lost(changed)).any():
             return []
-        b, h, query = row = first_index(rows)
-        cause, key = blamed_key(self.allowed, row, first_needed(changed, lambda x: lost(x)[row]))
-        return [
-            f"batch row {b}, head {h}: {cause}, e.g. query {query}'s weights on other keys change"
-            f" their ratios with {key}"
-        ]
+        verb = "'s weights on other keys change their ratios with {}"
+        return blame_a_key(self.allowed, first_index(rows), changed, lost, verb)
 
     def masked_keys(self, suspect: Row | None) -> list[str]:
         """A row does not move with the k of keys that it may not read.
@@ -154,12 +145,8 @@ class Dependence:
 
         if not (rows := moved(masked) & tried).any():
             return []
-        b, h, query = row = first_index(rows)
-        cause, key = blamed_key(self.allowed, row, first_needed(masked, lambda x: moved(x)[row]))
-        return [
-            f"batch row {b}, head {h}: {cause}, e.g. query {query} moves with {key}, though it"
-            " gives that key no weight, so check the denominator"
-        ]
+        verb = " moves with {}, though it gives that key no weight, so check the denominator"
+        return blame_a_key(self.allowed, first_index(rows), masked, moved, verb)
 
     def masked_values(self) -> list[str]:
         """A warning if a row moves with the size of values that it may not read."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...core.arrays import host, lent, overwrite
+from ...core.arrays import host, lent, like
 from ...core.intervals import Bools, Floats
 from ..precision import ROUNDINGS, Precision, shares_off
 from .allowed import Allowed
@@ -41,7 +41,7 @@ def _output_as_given(box: Kernel) -> Floats:
     finally:
         for x, saved in zip(box.arrays, before, strict=True):
             if not np.array_equal(host(x), saved, equal_nan=True):  # the kernel wrote to it
-                overwrite(x, saved)
+                lent(x)[...] = like(x, saved)
 
 
 def layout_faults(box: Kernel, precision: Precision) -> list[str]:

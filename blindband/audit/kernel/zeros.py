@@ -60,7 +60,7 @@ class Zeros:
         faint = (
             ROUNDINGS * min(bias.precision.eps, BFLOAT16.eps) * np.minimum(bias.least, 1 / box.n)
         )
-        horizons = np.reshape([bias.horizons(head) for head in box.each_head()], faint.shape)
+        horizons = np.reshape([bias.horizons(head) for head in box.every_head], faint.shape)
         wrong_rows = (self.largest_extra > faint) | (self.nearest_missing < horizons)
         wrong_heads = np.argwhere(wrong_rows.any(axis=2))
         if not len(wrong_heads):

@@ -5,24 +5,17 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 from ...core.arrays import is_from, no_grad
 from ...core.layers import Layer
-from ...core.stacks import context_and_position
-from ...read.arguments import StackLike, layers_of
+from ...core.stacks import check_context
 from ...read.config import read_config
-from ...read.loading import IN_PYTHON
+from ...read.text import StackLike, layers_of
 from ...read.unknown_family import DECODER_CLASS
-from ..inputs import check_atol
 from ..messages import CallFailed, failure
-from ..precision import FLOAT32
-from ..schedules import (
-    Difference,
-    in_pieces,
-    prefill_then,
-)
+from ..precision import FLOAT32, check_atol
+from ..schedules import Difference, in_pieces, prefill_then
 from .generate import LAST_TOKENS, SHORT_PREFILL, Generation
 from .harness import Harness, NoCache
 from .layerwise import Block, LayerAudit
@@ -30,9 +23,6 @@ from .positions import length_to_try, rope_lines
 
 CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
 CHUNKS_MAY_ERR = 32  # times as much as single tokens did
-ADVICE = replace(
-    IN_PYTHON, no_rule="pass stack= instead", two_sided="assert_model takes only causal models"
-)
 
 
 def assert_model(
@@ -51,12 +41,11 @@ def assert_model(
     """
     __tracebackhide__ = True
     _check_model(model)
-    if atol is not None:
-        check_atol(atol)
-    reading = read_config(_live_config(model), ADVICE) if stack is None else None
+    check_atol(0 if atol is None else atol)
+    reading = read_config(_live_config(model)) if stack is None else None
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
     n = length_to_try(model, layers, n)
-    context_and_position(layers, n, -1)
+    check_context(layers, n)
 
     with _evaluating(model):
         with ExitStack() as hooks:
@@ -72,16 +61,14 @@ def assert_model(
     if lines:
         raise failure(lines)
 
-    for note, where in audit.notes.items():
-        warnings.warn(f"{note}, in layers {sorted(where)}" if where else note, stacklevel=2)
-    for note in generation.notes:
-        warnings.warn(note, stacklevel=2)
+    notes = [f"{x}, in layers {sorted(where)}" if where else x for x, where in audit.notes.items()]
     if (precision := harness.precision).eps > FLOAT32.eps and atol is None:
-        warnings.warn(
+        notes.append(
             f"the model computes in {precision.name}, so a cache that is under"
-            f" {100 * precision.recut:g}% off could pass: try it in float32 too",
-            stacklevel=2,
+            f" {100 * precision.recut:g}% off could pass: try it in float32 too"
         )
+    for note in notes + generation.notes:
+        warnings.warn(note, stacklevel=2)
 
 
 @contextmanager

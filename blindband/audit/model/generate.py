@@ -13,9 +13,8 @@ import numpy as np
 from ...core.arrays import host
 from ...core.intervals import Floats, Ints
 from ..messages import CallFailed, attempt, paragraph
-from ..precision import allowed_differences
 from ..schedules import Call, Difference, first_difference
-from .harness import FINAL, Harness
+from .harness import Harness
 
 SHORT_PREFILL, LAST_TOKENS = 2, 3
 GREEDY_TO_THE_END = {  # whatever the model's generation_config says
@@ -37,9 +36,8 @@ class Generation:
         self.harness = harness
         self.model = harness.model
         self.atol = atol
-        self.tokens, self.other_tokens = np.random.default_rng(0).choice(
-            harness.words, (2, harness.n)
-        )
+        rng = np.random.default_rng(0)
+        self.tokens, self.other_tokens = rng.choice(harness.words, (2, harness.n))
         self.notes: list[str] = []
 
     def faults(self) -> list[str]:
@@ -126,7 +124,6 @@ class Generation:
     def _difference(self, steps: Floats, right: Floats, prompt: int) -> Difference | None:
         barred = np.isneginf(steps) & np.isneginf(right)  # tokens that the model never gives
         steps, right = np.where(barred, 0.0, steps), np.where(barred, 0.0, right)
-        allowed = allowed_differences(right, self.harness.precision.recut, self.atol)
-        schedule = (Call(len(steps)),)
-        found = first_difference(schedule, [{FINAL: steps}], {FINAL: right}, {FINAL: allowed})
+        share = self.harness.precision.recut
+        found = first_difference((Call(len(steps)),), [steps], right, share, self.atol)
         return found and replace(found, position=prompt - 1 + found.position)

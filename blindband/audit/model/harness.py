@@ -14,12 +14,13 @@ from ...core.arrays import Array, finfo, host, is_from, like
 from ...core.intervals import Floats, Ints
 from ..messages import CallFailed, attempt
 from ..precision import FLOAT32, precision_with
-from ..schedules import Call, Outputs
+from ..schedules import Call
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
 FIRST_WORD, WORDS = 3, 96  # ids below are often special, and so are the last ones
 KEPT_FEATURES = 256  # of the final output, whose logits can be very many
+Outputs = dict[Any, Floats]  # by part, each of shape (positions, features)
 
 
 class NoCache(Exception):
@@ -46,7 +47,7 @@ class Harness:
         self.words = _ordinary_words(model.config, len(table))
         self.at = slice(0, n)  # the positions of the call in progress
         self.fed: Sequence[Floats] | None = None
-        self.kept: dict[Any, Floats] = {}
+        self.kept: Outputs = {}
         self.axes: dict[Any, int] = {}  # where each part has its positions
 
         calls, eps = self._trace()

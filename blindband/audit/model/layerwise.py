@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -12,22 +13,13 @@ from ...core.exact import support
 from ...core.intervals import Floats, Ints, holds
 from ...core.layers import Layer
 from ...describe import stack_text
+from .. import schedules
 from ..fading import SHRINK, compare
 from ..messages import behaviour_lines, fault_lines
 from ..pairs import Expected, Found, expected_pairs
-from ..precision import allowed_differences, check_repeats, shares_off
-from ..schedules import (
-    Call,
-    Difference,
-    Schedule,
-    call_by_call,
-    first_difference,
-    lost_or_leaked,
-    prefill_then,
-    run_schedule,
-    simplest,
-)
-from .harness import EMBEDDING, FINAL, Harness, Inputs
+from ..precision import check_repeats, shares_off
+from ..schedules import Call, Difference, Schedule, call_by_call, first_difference, prefill_then
+from .harness import EMBEDDING, FINAL, Harness, Inputs, Outputs
 
 Block = tuple[Layer, ...]  # what one of the model's layers should read. LongCat's attend twice.
 LAYER_ATTEMPTS = 6  # before a pair is called missing; the last input is below any norm's epsilon
@@ -72,8 +64,9 @@ class LayerAudit:
             return str(part)
         return f"layer {part}, {stack_text(self.blocks[part])}"
 
-    def run(self, inputs: Inputs, schedule: Schedule) -> dict[Any, Floats]:
-        return run_schedule(partial(self.harness.advance, inputs), schedule)
+    def run(self, inputs: Inputs, schedule: Schedule) -> Outputs:
+        calls = call_by_call(partial(self.harness.advance, inputs), schedule)
+        return {part: np.concatenate([x[part] for x in calls]) for part in calls[0]}
 
     def noise(self) -> Floats:
         """States of the size that the first layer is used to."""
@@ -81,7 +74,7 @@ class LayerAudit:
 
     def moves(
         self, changed: Collection[int], cols: Ints, schedule: Schedule, attempt: int = 0
-    ) -> dict[Any, Floats]:
+    ) -> Outputs:
         """For each part, [i, c]: how far output i moves when these layers' input cols[c] changes.
 
         If they are all the layers, the token changes too.
@@ -91,7 +84,7 @@ class LayerAudit:
         picks = self.rng.integers(len(words), size=self.n)
         other_picks = (picks + 1) % len(words) if len(changed) == depth else picks
 
-        def outputs(j: int) -> dict[Any, Floats]:
+        def outputs(j: int) -> Outputs:
             here = self.positions == j
             new = np.where(here[:, None], other_states, states)
             fed = [new if k in changed else states for k in range(depth)]
@@ -119,7 +112,7 @@ class LayerAudit:
         expected = {x: expected_pairs(x, one_segment, self.positions) for x in set(meant.values())}
 
         @cache
-        def all_moves(attempt: int) -> dict[Any, Floats]:
+        def all_moves(attempt: int) -> Outputs:
             return self.moves(changed, self.positions, self.one_pass, attempt)
 
         def own_moves(part: Any, attempt: int, cols: Ints) -> Floats:
@@ -199,15 +192,18 @@ class LayerAudit:
         decoded = self.run(self.inputs, schedule).items()
         return max(shares_off(x, self.base[part][: len(x)]).max() for part, x in decoded)
 
-    def difference(self, schedules: Iterable[Schedule], share: float) -> Difference | None:
-        tolerances = {
-            part: allowed_differences(x, share, self.atol) for part, x in self.base.items()
-        }
-        advance = partial(self.harness.advance, self.inputs)
-        return simplest(
-            first_difference(schedule, call_by_call(advance, schedule), self.base, tolerances)
-            for schedule in dict.fromkeys(schedules)
-        )
+    def difference(self, ways: Iterable[Schedule], share: float) -> Difference | None:
+        """Of each schedule's first wrong part, the simplest."""
+        differences = []
+        for way in dict.fromkeys(ways):
+            calls = call_by_call(partial(self.harness.advance, self.inputs), way)
+            for part, right in self.base.items():
+                if found := first_difference(
+                    way, [x[part] for x in calls], right, share, self.atol
+                ):
+                    differences.append(replace(found, part=part))
+                    break
+        return schedules.simplest(differences)
 
     def cause(self, found: Difference) -> list[str]:
         """Which inputs a layer's first wrong output has lost or gained under that schedule."""
@@ -220,7 +216,7 @@ class LayerAudit:
         every_layer = range(len(self.blocks))
         moves = self.moves(every_layer, cols, found.schedule)[k][i]
         due = self.moves(every_layer, cols, self.one_pass)[k][i] / self.rounding(k)[i]
-        return lost_or_leaked(i, cols, holds(reach, cols), moves, due)
+        return schedules.lost_or_leaked(i, cols, holds(reach, cols), moves, due)
 
 
 def _wrong(found: dict[int, Found]) -> list[int]:

@@ -11,25 +11,19 @@ from ...core.arrays import Array, host, no_grad
 from ...core.exact import support
 from ...core.intervals import Floats, Ints, holds
 from ...core.layers import Layer
-from ...core.stacks import context_and_position
+from ...core.stacks import check_context
 from ...describe import counted, stack_text
-from ...read.arguments import StackLike, layers_of
+from ...read.text import StackLike, layers_of
+from .. import schedules
 from ..blackbox import BlackBox, Function
-from ..inputs import check_atol
 from ..length import enough_to_pass
 from ..messages import CallFailed, attempt, failure
-from ..precision import allowed_differences, precision_between
+from ..precision import check_atol, precision_between
 from ..reach import check_reach
-from ..schedules import (
-    Difference,
-    Schedule,
-    first_difference,
-    in_pieces,
-    lost_or_leaked,
-    schedule_text,
-    simplest,
-)
-from .steps import ROWS, Step, Stream, Trim, places_to_try
+from ..schedules import Difference, Schedule, first_difference, in_pieces, schedule_text, simplest
+from .steps import Step, Stream, Trim, places_to_try
+
+__tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 # Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all
 # the late ones are only once in 1,820 times.
@@ -55,14 +49,12 @@ def assert_stream(
 
     With chunked=False, only single tokens follow the first call.
     """
-    __tracebackhide__ = True
     stream = Stream(step, x, trim, longest, multiple_of)
-    if atol is not None:
-        check_atol(atol)
+    check_atol(0 if atol is None else atol)
     if not (reference is None or callable(reference)):
         raise ValueError("reference must be a function of the whole sequence")
     layers = [] if stack is None else layers_of(stack)
-    context_and_position(layers, stream.n, -1)
+    check_context(layers, stream.n)
     enough, widest = enough_to_pass(layers)
     if widest and stream.n < enough:
         raise ValueError(
@@ -89,14 +81,6 @@ def assert_stream(
         warnings.warn(caveat, stacklevel=2)
 
 
-def _baseline_text(stream: Stream) -> str:
-    if len(stream.baseline) == 1:
-        return "fed in one call"
-    if stream.unit == 1:
-        return "fed a token at a time"
-    return f"fed {stream.unit} tokens at a time"
-
-
 def _with_size_hint(error: CallFailed) -> ValueError:
     return ValueError(
         f"{error}. If only single tokens may follow the prompt, pass chunked=False; if a call may"
@@ -114,7 +98,8 @@ class StreamAudit:
         self.places = places_to_try(stream.n, stack)
         self.schedules = stream.schedules(self.places, chunked)
         self.caveats: list[str] = []
-        self.fed = _baseline_text(stream)
+        size = "a token" if stream.unit == 1 else f"{stream.unit} tokens"
+        self.fed = "fed in one call" if len(stream.baseline) == 1 else f"fed {size} at a time"
         self.eviction_advice = (
             "if the cache is meant to evict only after each call, so that the cut matters, pass"
             f" longest={stream.unit} and reference="
@@ -133,30 +118,19 @@ class StreamAudit:
         if not np.isfinite(self.right).all():
             raise ValueError("step returned NaN or infinity for x as it is")
         self.precision = precision_between(stream.template, self.right)
+        self.share = self.precision.recut  # of an output's size, that rounding may change
 
     def _run_baseline(self) -> Floats:
         return self.stream.outputs(self.stream.baseline, self.stream.tokens)
 
-    def _difference(
-        self, schedule: Schedule, pieces: list[Floats], right: Floats, share: float
-    ) -> Difference | None:
-        allowed = allowed_differences(right, share, self.atol)
-        return first_difference(
-            schedule, [{ROWS: x} for x in pieces], {ROWS: right}, {ROWS: allowed}
-        )
-
     def check_fresh_starts(self) -> None:
         """x gives the same outputs after itself, after other tokens, and after fewer of those."""
-        __tracebackhide__ = True
         for length in (0, self.stream.n, self.stream.n - self.stream.unit):
             if leftover := self._leftover_after(length):
-                raise failure(
-                    [
-                        "a sequence's outputs depend on the sequence before it",
-                        f"after {'other tokens' if length else 'a first run of x'}, {leftover}",
-                        "something lives outside the state, or is not reset when the state is None",
-                    ]
-                )
+                title = "a sequence's outputs depend on the sequence before it"
+                before = "other tokens" if length else "a first run of x"
+                hint = "something lives outside the state, or is not reset when the state is None"
+                raise failure([title, f"after {before}, {leftover}", hint])
 
     def _leftover_after(self, length: int) -> str:
         """What goes wrong with x after a sequence of this many other tokens."""
@@ -180,7 +154,7 @@ class StreamAudit:
         )
 
     def _rerun_difference(self, outputs: Floats, right: Floats) -> Difference | None:
-        return self._difference(self.stream.baseline, [outputs], right, self.precision.recut)
+        return first_difference(self.stream.baseline, [outputs], right, self.share, self.atol)
 
     def _has_a_trend(self, runs: list[Floats]) -> bool:
         """As x is run again and again, a leftover state settles or drifts. Noise has no order."""
@@ -193,7 +167,6 @@ class StreamAudit:
         return bool(min(distances[:EARLY]) >= max(distances[-LATE:]))
 
     def check_reach(self) -> None:
-        __tracebackhide__ = True
         stream = self.stream
         x = stream.given(stream.tokens[: stream.n])
         box = BlackBox(lambda x: stream.outputs(stream.baseline, host(x)), x, self.atol or 0.0)
@@ -209,7 +182,6 @@ class StreamAudit:
         self.caveats += check_reach(box, cols, self.stack, f"step, {self.fed},", advice)
 
     def check_schedules(self) -> None:
-        __tracebackhide__ = True
         stream, differences, errors, counts = self.stream, [], [], []
         for schedule in self.schedules:
             try:
@@ -217,7 +189,9 @@ class StreamAudit:
             except CallFailed as error:  # a difference under another schedule would say more
                 errors.append(error)
                 continue
-            differences.append(self._difference(schedule, pieces, self.right, self.precision.recut))
+            differences.append(
+                first_difference(schedule, pieces, self.right, self.share, self.atol)
+            )
             rows = sum(map(len, pieces))
             if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right):
                 counts.append(
@@ -238,15 +212,14 @@ class StreamAudit:
         self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
 
     def check_against(self, reference: Function) -> None:
-        __tracebackhide__ = True
         stream, ours = self.stream, self.right
         x = stream.given(stream.tokens[: stream.n])
         theirs = stream.rows(attempt("the reference", reference, x), "the reference")
         if not len(theirs) or not np.isfinite(theirs).all():
             raise ValueError("the reference returned no rows, or NaN or infinity")
-        share = max(self.precision.recut, precision_between(stream.template, theirs).recut)
+        share = max(self.share, precision_between(stream.template, theirs).recut)
         title = "step gives other outputs than the reference"
-        if found := self._difference(stream.baseline, [ours], theirs, share):
+        if found := first_difference(stream.baseline, [ours], theirs, share, self.atol):
             raise failure([title, f"{self.fed}, {found.off}", *found.atol_advice])
         counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
         if len(ours) > len(theirs):
@@ -270,7 +243,8 @@ class StreamAudit:
             return box.moves(0, changed)[0]
 
         due = moves(stream.baseline, cols) / (self.precision.eps * found.size)
-        lines = lost_or_leaked(i, cols, holds(reach, cols), moves(found.schedule, cols), due)
+        seen = moves(found.schedule, cols)
+        lines = schedules.lost_or_leaked(i, cols, holds(reach, cols), seen, due)
         if moves(found.schedule, drafts).any():
             lines.insert(0, f"leaked: output {i} moves with a draft that was trimmed")
         return lines or [f"the reach of output {i} is right, so a value is wrong"]

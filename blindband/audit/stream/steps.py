@@ -1,6 +1,6 @@
 """Calling a step function, and choosing the ways to cut its sequence into calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -10,23 +10,13 @@ from ...core.arrays import Array, like
 from ...core.intervals import Floats, Ints
 from ...core.layers import Layer
 from ...core.limits import whole_number
-from ..inputs import Replacer, Values, as_rows, output_values, sequence_values
+from .. import schedules
+from ..inputs import Replacer, Values, as_rows, sequence_values
 from ..messages import attempt
-from ..schedules import (
-    DRAFTS,
-    Call,
-    Outputs,
-    Schedule,
-    call_by_call,
-    in_pieces,
-    mixed_sizes,
-    prefill_then,
-    with_drafts,
-)
+from ..schedules import DRAFTS, Call, Schedule, call_by_call, in_pieces, prefill_then
 
 Step = Callable[[Any, Any], tuple[Array, Any]]
 Trim = Callable[[Any, int], Any]
-ROWS = "rows"  # the one part of a step's outputs
 EVERY_PLACE_UP_TO = 128  # positions. The cost is their square, so a longer x gets a choice.
 SPREAD = 16  # places, evenly spread, in that choice
 CHUNK_SIZES = (2, 3, 4, 5, 8, 16, 64, 256)
@@ -62,27 +52,26 @@ class Stream:
         """These tokens in the kind of array that x is."""
         return like(self.template[: len(tokens)], tokens)
 
-    def advance(self, tokens: Values, start: int, call: Call, state: Any) -> tuple[Outputs, Any]:
+    def advance(self, tokens: Values, start: int, call: Call, state: Any) -> tuple[Floats, Any]:
         chunk = tokens[np.r_[start : start + call.tokens, self.n : self.n + call.drafts]]
         result = attempt("step", self.step, self.given(chunk), state)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError(f"step must return (outputs, state), not a {type(result).__name__}")
         outputs, state = result
         if not (call.drafts and self.trim):
-            return {ROWS: self.rows(outputs, "step")}, state
+            return self.rows(outputs, "step"), state
 
-        rows = as_rows(output_values(outputs, "step"), len(chunk), "with trim=, step")
+        rows = as_rows(outputs, len(chunk), "with trim=, step")
         trimmed = attempt("trim", self.trim, state, call.drafts)
         if trimmed is None and state is not None:
             raise ValueError("trim must return the state, even if it changes it in place")
-        return {ROWS: rows[: call.tokens]}, trimmed
+        return rows[: call.tokens], trimmed
 
     def rows(self, outputs: Array, who: str) -> Floats:
         """Any number of rows, all of one width. None stands for no rows."""
-        values = output_values([] if outputs is None else outputs, who)
-        if not values.size:
+        if outputs is None or (isinstance(outputs, Sized) and not len(outputs)):
             return np.empty((0, 0))
-        rows = as_rows(values, None, who)
+        rows = as_rows(outputs, None, who)
         if self.width not in (None, rows.shape[1]):
             raise ValueError(
                 f"{who} returned rows of {rows.shape[1]} numbers, after rows of {self.width}:"
@@ -94,7 +83,7 @@ class Stream:
     def pieces(self, schedule: Schedule, tokens: Values) -> list[Floats]:
         """The rows that each call returns."""
         calls = call_by_call(partial(self.advance, tokens), schedule)
-        return [x[ROWS].reshape(len(x[ROWS]), self.width or 0) for x in calls]
+        return [x.reshape(len(x), self.width or 0) for x in calls]
 
     def outputs(self, schedule: Schedule, tokens: Values) -> Floats:
         return np.concatenate(self.pieces(schedule, tokens))
@@ -103,14 +92,14 @@ class Stream:
         """All but the baseline. They are laid out in units of `multiple_of` tokens."""
         n, longest, unit = self.n // self.unit, self.longest // self.unit, self.unit
         cuts = sorted({*(places // unit).tolist(), min(longest, n)} - {0, n})
-        schedules = prefill_then(n, cuts, 1, longest) + prefill_then(n, cuts, longest, longest)
-        schedules += [in_pieces(n, size) for size in CHUNK_SIZES if size <= longest]
-        schedules += [in_pieces(n, longest), *mixed_sizes(n, cuts, longest)]
+        ways = prefill_then(n, cuts, 1, longest) + prefill_then(n, cuts, longest, longest)
+        ways += [in_pieces(n, size) for size in CHUNK_SIZES if size <= longest]
+        ways += [in_pieces(n, longest), *schedules.mixed_sizes(n, cuts, longest)]
         if self.trim:
-            schedules += with_drafts(n, cuts, longest)
+            ways += schedules.with_drafts(n, cuts, longest)
         if not chunked:
-            schedules = [x for x in schedules if all(c.tokens + c.drafts == 1 for c in x[1:])]
-        in_tokens = (tuple(Call(c.tokens * unit, c.drafts * unit) for c in x) for x in schedules)
+            ways = [x for x in ways if all(c.tokens + c.drafts == 1 for c in x[1:])]
+        in_tokens = (tuple(Call(c.tokens * unit, c.drafts * unit) for c in x) for x in ways)
         return [x for x in dict.fromkeys(in_tokens) if x != self.baseline[: len(x)]]
 
 

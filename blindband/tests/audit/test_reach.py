@@ -34,7 +34,8 @@ def window(w, sinks=0):
 FAULTS = {  # intended, n, the right rule, the faulty rule, what the message must say
     "one key too many": (
         "window(4)*3", 16, window(4), lambda q, k: (k <= q) & (q - k <= 4),
-        ["extra past", "row 15 is [3, 15], expected [6, 15]", "as window(5), expected window(4)"],
+        ["extra past", "output 15 moves with [3, 15], expected [6, 15]",
+         "as window(5), expected window(4)"],
     ),
     "one key too few": (
         "window(4)*3", 16, window(4), window(3),
@@ -42,11 +43,11 @@ FAULTS = {  # intended, n, the right rule, the faulty rule, what the message mus
     ),
     "window dropped": (
         "window(4)*2", 16, window(4), lambda q, k: k <= q,
-        ["extra past", "row 15 is [0, 15], expected [9, 15]", "behaves as full"],
+        ["extra past", "output 15 moves with [0, 15], expected [9, 15]", "behaves as full"],
     ),
     "sinks without the causal bound": (
         "window(4, sinks=4)", 16, window(4, 4), lambda q, k: window(4)(q, k) | (k < 4),
-        ["future leak: 6 pairs", "row 0 is [0, 3], expected [0, 0]"],
+        ["future leak: 6 pairs", "output 0 moves with [0, 3], expected [0, 0]"],
     ),
     "left bound only": (
         "window(3)", 8, window(3), lambda q, k: q - k < 3, ["future leak: 28 pairs"],
@@ -225,6 +226,29 @@ def test_fading_does_not_excuse_dropped_sinks_or_a_reset_state():
         bb.assert_reach(
             lambda x: kernel * (q // 64 == k // 64) @ x, noise(128, "f4"), [bb.SSM(0.5)]
         )
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(2, "f2"), (3, "f2"), (4, "f4")])
+def test_fading_does_not_excuse_a_window_that_is_one_key_short(depth, dtype):
+    x, stack = noise(7 * depth + 12, dtype), [bb.Window(8)] * depth
+    with pytest.raises(AssertionError, match="missing past"):
+        bb.assert_reach(attention(window(7), depth), x, stack)
+
+
+@pytest.mark.parametrize(("depth", "dtype", "weight"), [(1, "f4", 1), (2, "f2", 0.05)])
+def test_sinks_that_a_bias_fades_are_a_warning(depth, dtype, weight):
+    q, k = np.ogrid[:64, :64]
+    kernel = np.where(q == k, 1, weight * window(4, 2)(q, k) * 0.7 ** abs(q - k))
+    kernel = np.linalg.matrix_power(kernel, depth).astype(dtype)
+    with pytest.warns(UserWarning, match="faded"):
+        bb.assert_reach(lambda x: kernel @ x, noise(64, dtype), [bb.Window(4, 2)] * depth)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_max_that_misses_some_changes_is_not_taken_for_a_mask(seed):
+    x = np.random.default_rng(seed).standard_normal((16, 4))
+    with pytest.warns(UserWarning, match="did not move"):
+        bb.assert_reach(np.maximum.accumulate, x, "full")
 
 
 def test_moves_that_only_extend_the_reach_are_never_called_rounding():

@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -216,14 +217,24 @@ def test_plot_without_matplotlib_says_how_to_get_it_before_measuring(run, monkey
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_on_a_terminal_and_ctrl_c_is_quiet(run, monkeypatch, terminal):
+    shown = threading.Event()
+
+    def isatty():  # asked before each line, so by the second time one is out
+        if asked:
+            shown.set()
+        asked.append(True)
+        return terminal
+
     def interrupted(*_):
+        shown.wait(10 if terminal else 0.05)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(report, "PATIENCE", 0.0)
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    asked = []
+    monkeypatch.setattr(report, "PATIENCE", 0.001)
+    monkeypatch.setattr(sys.stderr, "isatty", isatty)
     monkeypatch.setattr(tiled_jacobian, "backward", interrupted)
     status, out, err = run("reachable.py --measure")
-    assert (status, out, "depth 2: forward, layer 2 of 2" in err) == (130, "", terminal)
+    assert (status, out, "s)" in err) == (130, "", terminal)
     assert not err.rstrip("\r").rpartition("\r")[2].strip()  # the line is cleared
 
 
@@ -288,7 +299,7 @@ def test_a_token_past_its_limit_is_refused_before_any_measuring(run, monkeypatch
 
 @pytest.mark.parametrize(
     ("keys", "advice"),
-    [({"model_type": "moshi"}, "with --stack instead"), ({"model_type": "bert"}, "only causal")],
+    [({"model_type": "moshi"}, "with --stack"), ({"model_type": "bert"}, "only causal")],
 )
 def test_a_refused_config_offers_stack_text_only_if_it_can_help(run, tmp_path, keys, advice):
     (tmp_path / "config.json").write_text(json.dumps(keys))
@@ -296,15 +307,11 @@ def test_a_refused_config_offers_stack_text_only_if_it_can_help(run, tmp_path, k
     assert advice in err and ("--stack" in err) == ("--stack" in advice)
 
 
-def test_a_models_name_and_a_gguf_file_get_a_shell_line(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "it's.gguf").write_bytes(b"GGUF")
+def test_a_models_name_gets_a_shell_line(run):
     assert (
         "$(hf download openai/gpt-oss-20b config.json"
         in run("closure.py --config openai/gpt-oss-20b")[2]
     )
-    line = re.search("run (.*) and then", run("""closure.py --config "it's.gguf" """)[2])[1]
-    assert """gguf_file="it's.gguf").to_json_file""" in shlex.split(line)[2]
 
 
 def test_the_context_of_a_config_is_its_text_models_then_its_own_then_128k(ask, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import blindband as bb
 from blindband.core import plan
-from blindband.core.stacks import resized
+from blindband.core.stacks import with_windows
 from blindband.tests import oracle
 
 PLAIN = ("window", "chunk", "conv")
@@ -30,7 +30,7 @@ def test_closing_depth_and_window_are_the_least_that_close(kinds):
         stack = oracle.random_stack(rng, i + 1, kinds)
         assert plan.closing_depth(stack, i) == depth_by_trial(stack, i), (stack, i)
         sizes = range(1, i + 2) if any(isinstance(x, bb.Window) for x in stack) else []
-        closing = (w for w in sizes if bb.reach(resized(stack, w), i + 1) == [(0, i)])
+        closing = (w for w in sizes if bb.reach(with_windows(stack, w=w), i + 1) == [(0, i)])
         assert plan.closing_window(stack, i) == next(closing, None), (stack, i)
 
 

@@ -111,7 +111,6 @@ def test_an_ignored_key_or_an_assumption_gets_a_note(keys, text, note):
         (config("novel", 2, 6, layer_types=[S, S], num_target_layers=8), "draft"),
         (config("qwen2", 2, use_sliding_window="false"), "true or false"),
         (config("smollm3", 3, 6, no_rope_layers=[0, 1], **ON), "no_rope_layers"),
-        (config("jamba", 2, layer_types=[F, F]), "layer_types"),
         (config("gpt_neo", attention_types=[[["local"], 10**10]]), "attention_types"),
         (config("gpt_neo", attention_types=[[["local"], -(10**30)]]), "attention_types"),
         (config("gpt_neo", attention_types=[[["local"], -1e30]]), "attention_types"),
@@ -122,7 +121,8 @@ def test_a_refusal_names_the_key_and_offers_stack_text_only_for_a_causal_model(k
         bb.from_config(keys)
     reason, _, advice = str(caught.value).rpartition("; ")
     two_sided = re.search("two-sided|encoder", reason)
-    assert ("a Mask" if two_sided else "stack text") in advice and "--" not in advice
+    assert ("a Mask" if two_sided else "stack text") in advice
+    assert ("stack text" in advice) != bool(two_sided)
 
 
 @pytest.mark.parametrize(
