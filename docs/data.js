@@ -1,7 +1,7 @@
 // Written by peers/figures.py, as a script: a page on disk cannot fetch.
 const DATA = {
  "needle": {
-  "model": "window(8, sinks=4)*3 and a top layer; width 32, 2 heads, no position encoding; b = 1 - a in an SSM",
+  "model": "window(8, sinks=4)*3 and a top layer; width 32, 2 heads, no position encoding; an SSM with decay a adds 1 - a times each input to its sum",
   "method": "400 AdamW steps of 64 sequences; one of 8 needle tokens among random fillers; 64 fresh trials for each position and seed, averaged",
   "seeds": [0,1,2],
   "context": 128,

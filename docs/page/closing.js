@@ -20,7 +20,7 @@ function noBandText(settings) {
 }
 
 function drawDecay(figure, settings) {
-  const {band, n, i} = stackOf(settings), sheet = new Sheet(figure.querySelector("svg"));
+  const {band, n, i} = stackOf(settings), sheet = new Sheet(figure);
   const across = scale(0, Math.log10(n), 66, sheet.width - 6), x = distance => across(Math.log10(distance));
   const y = scale(FAINTEST_DRAWN, 0, sheet.height - AXIS_HEIGHT, 2 * LINE_HEIGHT);
   const far = band.length ? i - band[0][0] : null;
@@ -48,12 +48,12 @@ function drawDecay(figure, settings) {
   }
 
   const weights = DECAYS.map(({a}) => `${weightText(far * Math.log10(a))} with a decay of ${a}`);
-  const lostFrom = DECAYS.map(({a}) => count(Math.floor(-FRACTION_BITS.bfloat16 / Math.log2(a)) + 1));
+  const lostFrom = DECAYS.map(({a}) => `over ${count(Math.floor(-FRACTION_BITS.bfloat16 / Math.log2(a)))} tokens back with a decay of ${a}`);
   return {
     finding: [
       far ? `Input ${count(band[0][0])}, the farthest that needs the SSM, weighs ${series(weights)}.`
         : `${noBandText(settings)}, so the SSM has no band to close.`,
-      `The two curves are below bfloat16’s line from ${series(lostFrom)} tokens back.`,
+      `In bfloat16, rounding can lose an input ${lostFrom.join(", or ")}.`,
     ],
   };
 }
@@ -99,7 +99,7 @@ function drawPrices(figure, settings) {
 }
 
 function drawWall(figure, settings) {
-  const {layer, depth, topKind, n} = stackOf(settings), sheet = new Sheet(figure.querySelector("svg"));
+  const {layer, depth, topKind, n} = stackOf(settings), sheet = new Sheet(figure);
   const yours = topKind === "full" ? [[layer, depth], [FULL, 1]] : [[layer, depth]];
   const curves = {full: [[FULL, depth]], ink: yours};
   if (layer.stride || topKind === "full") curves.window = [[{...layer, stride: 0}, depth]];

@@ -62,7 +62,7 @@ function drawFormula(figure, settings) {
     `${count(edge)} − ${sinks}`, atLeastZero(width),
   ];
   figure.querySelectorAll("td").forEach((cell, k) => { cell.textContent = cells[k]; });
-  const sheet = new Sheet(figure.querySelector("svg"));
+  const sheet = new Sheet(figure);
   drawStrip(sheet, stripScale(sheet, stack.n), stack);
 
   const later = gaps.length ? ["For each later output, the band is one wider."] : [];
@@ -88,13 +88,15 @@ function depthFinding(stack) {
 
 function modelFinding(button) {
   const {window, sinks, depth, trained} = settingsOf(button), opens = (window - 1) * depth + sinks + 2;
-  return `${button.textContent.split(",")[0]} ${sinks ? `is given ${sinks} sinks` : "has no sinks"}. It was made for`
-    + ` ${count(trained)} tokens, and has a band once the context is ${count(opens)} tokens long.`;
+  const made = `and was made for ${count(trained)} tokens.`, when = `a band once the context is ${count(opens)} tokens long.`;
+  const [name, isStreamed] = button.textContent.split(",");
+  return isStreamed ? `${name} has full attention, ${made} Given this window and ${sinks} sinks, it would have ${when}`
+    : `${name} has no sinks, ${made} It has ${when}`;
 }
 
 function drawCone(figure, settings) {
   const stack = stackOf(settings), {layer, depth, topKind, n, i} = stack;
-  const sheet = new Sheet(figure.querySelector("svg")), layers = topKind ? depth + 1 : depth;
+  const sheet = new Sheet(figure), layers = topKind ? depth + 1 : depth;
   const x = stripScale(sheet, n), y = scale(0.5, layers + 0.5, sheet.height - STRIP_ROOM - LINE_HEIGHT, CONE_MARGINS.top);
   for (let level = 1; level <= layers; level++) {
     const paint = (spans, kind, opacity) => sheet.spans(spans, x, y(level + 0.5), y(level - 0.5), kind, opacity);
@@ -113,9 +115,8 @@ function drawCone(figure, settings) {
 
   const models = everyElement(".models button:not(:last-child)"), model = models.find(x => isModel(x, settings));
   for (const button of models) button.ariaPressed = button === model;
-  const isOnCone = (across, down) => across >= x.from && down <= y.from;
   return {
     finding: [...reachFinding(stack), model ? modelFinding(model) : depthFinding(stack)],
-    pick: (across, down) => isOnCone(across, down) ? {position: x.valueAt(across)} : {},
+    pick: (across, down) => across >= x.from && down <= y.from ? {position: x.valueAt(across)} : {},
   };
 }

@@ -1,24 +1,16 @@
-// Sliders, switches and choices for the settings, and picking a setting in a picture.
-// Each control takes change({key: value}), and returns a function that shows the settings in it.
+// Sliders, switches and choices for the settings.
+// Each control takes change({key: value}, complaint), and returns a function that shows the settings in it.
 "use strict";
 
 const MOST_EVEN = 128;  // a slider that goes past this has STOPS_A_DOUBLING stops to each doubling
 const STOPS_A_DOUBLING = 8;
 const POSITION_STOPS = 512;
 const MOST_QUOTED = 60;  // characters of the reader's text in a notice
-const SIDEWAYS = 30, FLATNESS = 3;  // a finger is dragging once it has moved 30 pixels across, and a third of that up
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
-}
-
-/** Show a message over the top of the window, or take it away. */
-function notify(text = "") {
-  const notice = document.getElementById("notice");
-  notice.hidden = !text;
-  notice.querySelector("p").textContent = text;
 }
 
 const quoted = text => `“${text.slice(0, MOST_QUOTED)}”`;
@@ -56,22 +48,19 @@ function numberControl(box, key, name, change) {
   const field = element("input", {type: "text", autocomplete: "off", spellcheck: false});
   const slider = element("input", {type: "range", ariaLabel: name});
   box.classList.add("number");
-  const track = element("div", {}, slider);  // on a touch screen it takes the slider's touches
-  box.replaceChildren(element("label", {}, name, field), track);
-  listenForPicks(track, x => {
-    slider.value = slider.max * x / track.offsetWidth;
-    slider.oninput();
-  });
+  box.replaceChildren(element("label", {}, name, field), slider);
+  let isLanding;  // Chromium centres the thumb under a finger as it lands, which is no drag
+  slider.onpointerdown = ({pointerType}) => { isLanding = pointerType === "touch"; };
+  slider.onpointermove = slider.onpointerleave = () => { isLanding = false; };
   return settings => {
     const stops = stopsOf(key, settings), value = valueOf(key, settings);
     field.value = slider.ariaValueText = count(value);
     slider.max = stops.length - 1;
     slider.value = nearestIndex(stops, value);
-    slider.oninput = () => change({[key]: stops[slider.value]});
+    slider.oninput = () => change(isLanding ? {} : {[key]: stops[slider.value]});
     field.onchange = () => {
-      const typed = readTyped(key, field.value, settings);
-      change({[key]: typed.value});
-      notify(typed.complaint);
+      const {value, complaint} = readTyped(key, field.value, settings);
+      change({[key]: value}, complaint);
     };
   };
 }
@@ -101,24 +90,4 @@ function makeControl(box, change) {
   const key = box.dataset.control, {choices} = SETTINGS[key];
   if (!choices) return numberControl(box, key, box.textContent, change);
   return (choices === ON_OFF ? switchControl : choiceControl)(box, key, box.textContent, change);
-}
-
-/** Call pick(x, y) on a click, a tap or a drag; never on a swipe that may be meant to scroll. */
-function listenForPicks(area, pick) {
-  let start, isDrag;  // where the finger went down, and whether it has gone clearly sideways since
-  const pickAt = ({target, clientX, clientY}) => {
-    const {left, top} = area.getBoundingClientRect();
-    if (target === area) pick(clientX - left, clientY - top);
-  };
-  area.onclick = pickAt;
-  area.onpointerdown = event => {
-    [start, isDrag] = [event, event.pointerType === "mouse" && !event.button && event.target === area];
-    if (isDrag) area.setPointerCapture(event.pointerId);
-  };
-  area.onpointermove = event => isDrag && area.hasPointerCapture(event.pointerId) && pickAt(event);
-  area.addEventListener("touchmove", ({touches: [finger, second]}) => {
-    const across = Math.abs(finger.clientX - start.clientX), along = Math.abs(finger.clientY - start.clientY);
-    isDrag ||= !second && across > Math.max(SIDEWAYS, FLATNESS * along);
-    if (isDrag) pickAt(finger);
-  }, {passive: true});
 }

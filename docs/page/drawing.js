@@ -9,11 +9,10 @@ const LABEL_FONT = "12px system-ui, sans-serif", FINDING_FONT = "600 13px system
 const RULER = document.createElement("canvas").getContext("2d");  // measures text without a layout
 
 class Sheet {
-  constructor(svg) {
+  constructor(figure) {
+    const svg = figure.querySelector("svg"), {width, height} = svg.getBoundingClientRect();
     svg.replaceChildren();
-    this.svg = svg;
-    this.width = svg.getBoundingClientRect().width;
-    this.height = svg.getBoundingClientRect().height;
+    Object.assign(this, {svg, width, height});
   }
 
   add(tag, style, attributes) {

@@ -10,10 +10,12 @@ const FIGURES = {
 };
 const ADDRESS_DELAY = 100;  // ms. Browsers limit how often the address may change, so a drag waits.
 
+const byId = id => document.getElementById(id);
 const everyElement = selector => [...document.querySelectorAll(selector)];
 const hasControl = (figure, key) => figure.querySelector(`[data-control=${key}]`);
 const picks = {};
-let settings = DEFAULTS, addressTimer;
+const notice = byId("notice");
+let settings = DEFAULTS, addressTimer, unpinnedBy;
 
 function commandsFor(settings) {
   const {layer, depth, topKind, band, n, i} = stackOf(settings);
@@ -57,7 +59,7 @@ function show(next) {
     button.hidden = settings[key] === DEFAULTS[key];
     button.querySelector("span")?.replaceChildren(count(settings[key]));
   }
-  document.getElementById("commands").textContent = commandsFor(settings);
+  byId("commands").textContent = commandsFor(settings);
 }
 
 /** Figures share settings, but only the one in use speaks to a screen reader. */
@@ -70,15 +72,40 @@ const settingsText = keys => series(keys.map(key => {
   return `${hasControl(document, key).dataset.name} to ${value}`;
 }));
 
-/** Apply the reader's changes. Figures above may change height, so hold this one where it is. */
-function change(figure, changes) {
-  const top = figure.getBoundingClientRect().top, before = settings;
+const topOf = thing => thing.getBoundingClientRect().top;
+const writeAddress = () => history.replaceState(null, "", fragmentOf(settings));
+
+/** Show a message at the window's top or bottom, or take it away. */
+function notify(text = "", isLow = false) {
+  notice.hidden = !text;
+  notice.classList.toggle("low", isLow);
+  notice.firstChild.textContent = text;
+}
+
+/** Figures may change height as they are redrawn, so scroll to keep this thing where it is. */
+function holdStill(thing, redraw) {
+  const top = topOf(thing);
+  redraw();
+  if (thing.isConnected) scrollBy(0, Math.round(topOf(thing) - top));
+}
+
+/** Apply what the reader did in a control or a picture, and say what else came of it. */
+function change(box, changes, complaint) {
+  const figure = box.closest("figure"), before = settings;
   speakFrom(figure);
-  show(changed(settings, changes));
-  const unseen = differing(settings, before).filter(key => key !== "position" && !hasControl(figure, key));
-  notify(Object.keys(changes).length > 1 && unseen.length ? `That also sets ${settingsText(unseen)}.` : "");
-  scrollBy(0, Math.round(figure.getBoundingClientRect().top - top));
-  addressTimer = setTimeout(() => history.replaceState(null, "", fragmentOf(settings)), ADDRESS_DELAY);
+  holdStill(figure, () => show(changed(settings, changes)));
+  const also = differing(settings, before), unseen = also.filter(key => key !== "position" && !hasControl(figure, key));
+  const unpins = changes.context && also.includes("position");
+  const text = [
+    complaint,
+    changes.context && unseen.length && `That also sets ${settingsText(unseen)}.`,
+    unpins && `The output is no longer pinned at ${count(before.position)}.`,
+  ].filter(Boolean).join(" ");
+  if (text || box !== unpinnedBy) {  // or the rest of a drag would wipe the news
+    notify(text, topOf(box) < innerHeight / 2);
+    unpinnedBy = unpins && box;
+  }
+  addressTimer = setTimeout(writeAddress, ADDRESS_DELAY);
 }
 
 /** The settings that a point in a figure's picture stands for. */
@@ -86,46 +113,57 @@ const pickedIn = (figure, x, y) => Object.fromEntries(
   Object.entries(picks[figure.id](x, y)).map(([key, value]) => [key, nearestAllowed(key, value, settings)]),
 );
 
-/** An address names a section, or holds settings. Those lead to the figure that has most of them. */
+/** One that draws the stride and the top layer, if either is set; else the one with most of these controls. */
+function figureFor(keys) {
+  if (aloneText(settings)) return byId("closing");
+  const shown = figure => keys.filter(key => hasControl(figure, key)).length;
+  return figures.reduce((best, figure) => shown(figure) > shown(best) ? figure : best);
+}
+
+/** An address names a section, or holds settings. */
 function openAddress() {
-  const section = document.getElementById(location.hash.slice(1));
+  const section = byId(location.hash.slice(1));
   const {settings: found, spoiled} = section ? {settings} : readFragment(location.hash);
   speakFrom(document.head);  // from no figure
   show(found);
-  const set = section ? [] : differing(found, DEFAULTS);
+  const set = differing(found, DEFAULTS), isLink = set.length && !section;
   const fault = "is unknown, repeated or out of range, so the page shows its defaults";
-  notify(set.length ? `This link sets ${settingsText(set)}.` : spoiled && `In this link, ${quoted(spoiled)} ${fault}.`);
-  const shown = figure => set.filter(key => hasControl(figure, key)).length;
-  const goal = set.length ? figures.reduce((best, figure) => shown(figure) > shown(best) ? figure : best) : section;
-  if (goal) scrollBy(0, goal.getBoundingClientRect().top - document.getElementById("notice").offsetHeight);
+  notify(isLink ? `This link sets ${settingsText(set)}.` : spoiled && `In this link, ${quoted(spoiled)} ${fault}.`);
+  const goal = isLink ? figureFor(set) : section;
+  if (goal) scrollBy(0, topOf(goal) - notice.offsetHeight);
+  if (set.length) writeAddress();
 }
 
-const figures = everyElement("figure"), [why] = figures;
-const changeFrom = box => changes => change(box.closest("figure"), changes);
-const controls = everyElement("[data-control]").map(box => makeControl(box, changeFrom(box)));
-for (const button of everyElement("[data-sets]")) button.onclick = () => changeFrom(button)(settingsOf(button));
+const figures = everyElement("figure"), why = byId("why");
+const controls = everyElement("[data-control]").map(box => makeControl(box, (...what) => change(box, ...what)));
+for (const button of everyElement("[data-sets]")) button.onclick = () => change(button, settingsOf(button));
 for (const button of everyElement("[data-resets]")) {
   button.onclick = () => {
-    changeFrom(button)({[button.dataset.resets]: DEFAULTS[button.dataset.resets]});
+    change(button, {[button.dataset.resets]: DEFAULTS[button.dataset.resets]});
     button.closest("figure").focus({preventScroll: true});  // the button has gone
   };
 }
 for (const svg of everyElement("svg.picks")) {
-  listenForPicks(svg, (x, y) => {
-    const figure = svg.closest("figure"), picked = pickedIn(figure, x, y);
-    if (differing(picked, settings).length) change(figure, picked);
-  });
+  svg.onclick = ({offsetX, offsetY}) => {
+    const picked = pickedIn(svg.closest("figure"), offsetX, offsetY);
+    if (differing(picked, settings).length) change(svg, picked);
+  };
+  // A mouse may drag, too. A finger that moves is the browser's, to scroll or zoom with.
+  svg.onpointerdown = event => event.button || svg.setPointerCapture(event.pointerId);
+  svg.onpointermove = event => event.pointerType === "mouse" && svg.hasPointerCapture(event.pointerId) && svg.onclick(event);
 }
 // Pointing redraws the first figure, and sets nothing.
-why.querySelector("svg").onmousemove = ({offsetX}) => drawFigure(why, {...settings, ...pickedIn(why, offsetX)});
-why.querySelector("svg").onmouseleave = () => drawFigure(why);
+const toy = why.querySelector("svg");
+toy.onmousemove = ({offsetX}) => drawFigure(why, {...settings, ...pickedIn(why, offsetX)});
+toy.onmouseleave = () => drawFigure(why);
 for (const box of everyElement("[data-method]")) box.append(element("p", {}, methodText(DATA[box.dataset.method])));
-document.querySelector("#notice button").onclick = () => notify();
+notice.lastChild.onclick = () => notify();
 
-// Leaving a field applies its number, which can move a button from under the pointer. So leave it at the click.
-const leavesField = event => event.target.closest("button") && document.activeElement.type === "text";
-addEventListener("mousedown", event => leavesField(event) && event.preventDefault());
-addEventListener("click", event => leavesField(event) && document.activeElement.blur(), {capture: true});
+// Leaving a field applies its number, which must not move what is being pressed.
+addEventListener("mousedown", ({target}) => {
+  const field = document.activeElement;
+  if (field.type === "text" && field !== target) holdStill(target, () => field.blur());
+});
 addEventListener("keyup", x => x.key === "Tab" && x.target.closest("figure")?.scrollIntoView({block: "nearest"}));
 addEventListener("focusin", ({target}) => speakFrom(target.closest("figure") ?? document.head));
 addEventListener("hashchange", openAddress);

@@ -8,21 +8,21 @@ const slowestAngle = position => position * 10000 ** (-62 / 64) * 180 / Math.PI;
 const ropeScale = ({rope, context, trained}) => rope === "on" ? Math.max(1, context / trained) : 1;
 
 function drawRope(figure, settings) {
-  const stack = windowsAlone(settings), {gaps, n, i} = stack, sheet = new Sheet(figure.querySelector("svg"));
+  const stack = windowsAlone(settings), {gaps, n, i} = stack, sheet = new Sheet(figure);
   const divisor = ropeScale(settings), angle = slowestAngle(n / divisor), seen = slowestAngle(settings.trained);
   const x = stripScale(sheet, n), most = Math.max(slowestAngle(n), seen);
   const y = scale(0, most, sheet.height - STRIP_ROOM, LINE_HEIGHT + 10);
   sheet.polygons([[[x.from, y(0)], [x.to, y(0)], [x.to, y(seen)], [x.from, y(seen)]]], "pale full");
-  sheet.yAxis(x, y, "the slowest angle", roundTicks(0, most, 4), value => `${count(value)}°`);
+  sheet.yAxis(x, y, "the slowest pair’s angle", roundTicks(0, most, 4), value => `${count(value)}°`);
   const labelY = y(seen > most / 4 ? 0 : seen) - 9;  // inside its area, if there is room under the line
-  sheet.text("angles seen in training", x.to - 4, labelY, "finding full", "end");
+  sheet.text("reached in training", x.to - 4, labelY, "finding full", "end");
   if (divisor > 1) sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n))]], "thin dotted soft");
   sheet.line([[x.from, y(0)], [x.to, y(angle)]], "thick ink angle");
   drawStrip(sheet, x, stack);
 
-  const training = `the ${rounded(seen)}° of training`;
-  let angles = `Unscaled, the angle reaches ${rounded(angle)}°, past ${training}.`;
-  if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so the angle stays within ${training}.`;
+  let angles = `Unscaled, the angle reaches ${rounded(angle)}°, which is ${rounded(angle - seen)}° more than in training.`;
+  if (seen >= 360) angles += " But training covered a full turn, so no direction is new.";
+  if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so the angle stays within the ${rounded(seen)}° of training.`;
   if (n <= settings.trained) angles = "The context is within the trained length, so there is nothing to scale.";
   return {finding: [`Scaled or not, output ${count(i)}${aloneText(settings)} ${blindText(gaps, i)}.`, angles]};
 }

@@ -15,7 +15,7 @@ const steps = (values, edges, y) => values.flatMap((value, k) => [[edges(k), y(v
 const areaUnder = (points, floor) => [[points[0][0], floor], ...points, [points.at(-1)[0], floor]];
 
 function drawNeedle(figure, {needle}) {
-  const {tops, context, chance} = DATA.needle, sheet = new Sheet(figure.querySelector("svg"));
+  const {tops, context, chance} = DATA.needle, sheet = new Sheet(figure);
   const x = tokenScale(context, 40, sheet.width - 8), floor = sheet.height - AXIS_HEIGHT;
   const band = complement(tops["window(8, sinks=4)"].support, 0, context - 1);
   const height = (floor - NEEDLE_ROW.bottom) / Object.keys(tops).length;
@@ -51,17 +51,17 @@ function drawNeedle(figure, {needle}) {
   return {
     finding: [
       holds(band, needle)
-        ? `At position ${needle} the needle is in the band, so four windows can only guess, one time in ${1 / chance}.`
-        : `At position ${needle} the needle has a path through four windows.`,
-      `Their answers are correct ${windows.right} of the time.`,
-      `That share is ${series(others.map(({name, right}) => `${right} with ${name}`))}.`,
+        ? `At position ${needle} the needle is in the band, so the model with four windows must guess among ${1 / chance} tokens.`
+        : `At position ${needle} the needle has a path to the output, even in the model with four windows.`,
+      `That model is correct ${windows.right} of the time.`,
+      `The others score ${series(others.map(({name, right}) => `${right} with ${name}`))}.`,
     ],
     pick: across => ({needle: x.valueAt(across)}),
   };
 }
 
 function drawLoss(figure, {keys, keep, streamed}) {
-  const {tokens, full, model} = DATA.loss, sheet = new Sheet(figure.querySelector("svg"));
+  const {tokens, full, model} = DATA.loss, sheet = new Sheet(figure);
   const aboveFull = curve => curve.map((loss, k) => loss - full[k]);
   const curves = {sink: aboveFull(DATA.loss.sinks[keys]), window: aboveFull(DATA.loss.window[keys])};
   const [chosen, other] = keep === "on" ? ["sink", "window"] : ["window", "sink"];
@@ -69,7 +69,7 @@ function drawLoss(figure, {keys, keep, streamed}) {
 
   const x = scale(0, tokens.at(-1), 34, sheet.width - 6);
   const y = scale(Math.min(0, ...all), 1.2 * Math.max(...all), sheet.height - AXIS_HEIGHT, LINE_HEIGHT + 6);
-  sheet.yAxis(x, y, `${model.split("/")[1]}: loss above full attention`, roundTicks(0, y.hi, 5));
+  sheet.yAxis(x, y, `${model.split("/")[1]}: loss above full attention, in nats`, roundTicks(0, y.hi, 5));
   sheet.xAxis(x, y.from, "tokens so far");
   sheet.line([[x(keys), y.from], [x(keys), y.to]], "thin dotted soft");
   sheet.text("the cache is full", x(keys) + 5, y.to + 8, "finding ink", "start");
@@ -80,12 +80,15 @@ function drawLoss(figure, {keys, keep, streamed}) {
 
   const late = kind => curves[kind].filter((_, k) => k < bins && tokens[k] > keys);
   const mean = kind => late(kind).reduce((sum, loss) => sum + loss) / late(kind).length;
-  const above = kind => `${Math.abs(mean(kind)).toFixed(2)} ${mean(kind) < 0 ? "below" : "above"}`;
+  const above = kind => {
+    const nats = Math.abs(mean(kind)).toFixed(2);
+    return nats > 0 ? `${nats} nats ${mean(kind) < 0 ? "below" : "above"}` : "within 0.005 nats of";
+  };
   const names = {sink: "With the sinks", window: "Without the sinks"};
   return {
     finding: streamed <= keys ? [`All ${count(streamed)} tokens still fit in the cache, so nothing is lost yet.`] : [
       `${names[chosen]}, the mean loss from token ${keys} to ${count(streamed)} is ${above(chosen)} full attention’s.`,
-      `${names[other]} and with as many keys, it is ${above(other)}.`,
+      `${names[other]} and with as many keys, it is ${above(other)} full attention’s.`,
     ],
     pick: across => ({streamed: x.valueAt(across)}),
   };
@@ -97,7 +100,7 @@ function drawRetrieval(figure, {pairs, place}) {
   const windowStart = context - Number(streamingText.match(/\d+/)[0]);
   const band = complement(streaming.support, 0, context - 1);
 
-  const sheet = new Sheet(figure.querySelector("svg")), x = tokenScale(context, 42, sheet.width - 8);
+  const sheet = new Sheet(figure), x = tokenScale(context, 42, sheet.width - 8);
   const y = scale(0, 1, sheet.height - AXIS_HEIGHT - 5, 2 * LINE_HEIGHT + 6);
   sheet.spans(band, x, y.to, y.from, "faint blind");
   sheet.spans([[windowStart, context - 1]], x, y.to, y.from, "pale window");

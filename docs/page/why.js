@@ -13,7 +13,7 @@ function drawWhy(figure, settings) {
   const input = settings["toy-input"], sources = sourcesOf(net), influence = influenceOf(net, input);
   const gaps = gapsIn(sources[0]), support = complement(gaps, 0, OUTPUT);
 
-  const sheet = new Sheet(figure.querySelector("svg")), {left, right, top, bottom} = WHY_MARGINS;
+  const sheet = new Sheet(figure), {left, right, top, bottom} = WHY_MARGINS;
   const x = tokenScale(TOKENS, left, sheet.width - right), y = scale(0, net.depth, sheet.height - bottom, top);
   const grid = {sheet, x, y, radius: Math.min(6, (x(1) - x(0)) / 4)};
   drawReads(grid, net, sources);

@@ -155,10 +155,12 @@ def test_the_first_figure_is_the_packages_in_every_row(page):
         assert "followed input" in page.inner_text("#why .key")
 
 
-def test_letting_the_sinks_read_ahead_removes_the_band(page):
+def test_letting_the_sinks_read_ahead_removes_the_band_from_two_layers_on(page):
     assert "band of 9 inputs" in findings(page)["why"][0]
     page.get_by_label("Let the sinks read ahead").check()
-    assert "every earlier input" in findings(page)["why"][0]
+    for depth in (2, 1):
+        type_in(page, "why", "toy-depth", str(depth))
+        assert ("every earlier input" in findings(page)["why"][0]) == (depth == 2)
 
 
 def answer(page, script, capsys, *more):
@@ -292,6 +294,7 @@ def test_the_models_are_those_in_the_docs_streamed_until_they_have_a_band(page):
         assert (
             f"for {advertised} tokens" in about and f"{opens[bool(streamed)]} tokens long" in about
         )
+        assert ("has full attention" in about) == ("would have" in about) == bool(streamed)
         assert "a band" in band and button.get_attribute("aria-pressed") == "true"
     small.click()
     assert "Output 255 is blind to a band of 195" in findings(page)["sizes"][0]
@@ -306,6 +309,14 @@ def test_scaling_moves_the_angle_and_not_the_strip(page):
     page.get_by_label("Scale the positions").check()
     assert strip and drawn(".strip") == strip and drawn(".angle") != angle
     assert "divided by 2," in findings(page)["rope"][1] and "--rope 2" in page.inner_text("pre")
+
+
+def test_the_angle_past_training_is_told_apart_from_it_and_from_a_full_turn(page):
+    for trained in (4096, 47_000, 47_200):  # the slowest pair turns once in 47,117 positions
+        visit(page, {"context": trained + 1, "trained": trained})
+        said = findings(page)["rope"][1]
+        assert decimals(said)[1] == pytest.approx(np.degrees(10000 ** (-62 / 64)), rel=0.005)
+        assert ("full turn" in said) == (trained > 47_117)
 
 
 def percents(sentences):
@@ -331,8 +342,10 @@ def test_the_measured_figures_say_what_is_in_the_data(page):
         late = [link["keys"] < x <= link["streamed"] for x in loss["tokens"]]
         kinds = ["sinks", "window"][:: 1 if link["keep"] == "on" else -1] if any(late) else []
         above = [np.subtract(loss[x][str(link["keys"])], loss["full"])[late].mean() for x in kinds]
-        words = re.findall(r"(\d\.\d\d) (above|below)", "".join(said["loss"]))
-        shown = [float(x) * (1 if side == "above" else -1) for x, side in words]
+        text = "".join(said["loss"])
+        words = re.findall(r"(\d\.\d+) nats (above|below|of)", text)
+        shown = [float(x) * {"above": 1, "below": -1, "of": 0}[side] for x, side in words]
+        assert "0.00 " not in text
         assert shown == pytest.approx(above, abs=0.0051), link
 
 

@@ -1,6 +1,5 @@
-"""Controls, links, touch, and what a screen reader hears."""
+"""Controls, links, and what a screen reader hears."""
 
-import math
 import re
 
 import pytest
@@ -162,6 +161,53 @@ def test_a_model_says_what_it_sets_outside_its_figure(page):
     assert "has no sinks" in findings(page)["sizes"][-1]
 
 
+def test_a_double_click_removes_one_thing(page):
+    for button in page.locator("[data-resets]").all():
+        visit(page, "position=100&stride=64&top=full")
+        before = settings(page)
+        button.dblclick()
+        after = settings(page)
+        assert [x for x in before if before[x] != after[x]] == [button.get_attribute("data-resets")]
+
+
+@pytest.mark.parametrize("device", ["page", "phone"])
+def test_a_choice_takes_its_first_press_though_a_half_typed_number_reflows_the_page(
+    request, device
+):
+    page = request.getfixturevalue(device)
+    for figure, key, text in (("prices", "context", "16"), ("prices", "window", "300")):
+        for choice in page.locator("#wall [type=radio]:not([value=none])").all():
+            visit(page, "")
+            control(page, figure, key, "text").fill(text)
+            choice.tap() if device == "phone" else choice.click(delay=50)
+            assert settings(page)["top"] == choice.input_value()
+            assert settings(page)[key] == int(text)
+
+
+@pytest.mark.parametrize("device", ["page", "phone"])
+@pytest.mark.parametrize("block", ["start", "center", "end"])
+def test_the_notice_covers_no_models_button(request, device, block):
+    page = request.getfixturevalue(device)
+    models = page.locator(".models")
+    models.evaluate("(x, block) => x.scrollIntoView({block})", block)
+    page.get_by_text("Mistral 7B v0.1").click()
+    upper, lower = sorted(
+        (x.bounding_box() for x in (models, page.locator("#notice"))), key=lambda box: box["y"]
+    )
+    assert upper["y"] + upper["height"] <= lower["y"]
+
+
+def test_a_pin_that_a_shorter_context_drops_is_told_of_until_another_control_is_used(page):
+    visit(page, "position=200")
+    control(page, "sizes", "context").focus()
+    for _ in range(8):
+        page.keyboard.press("ArrowLeft")
+    assert settings(page)["context"] == 128 and settings(page)["position"] is None
+    assert "no longer pinned at 200" in page.inner_text("#notice")
+    type_in(page, "sizes", "depth", "3")
+    assert not page.is_visible("#notice")
+
+
 def is_in_view(page, element):
     box = element.bounding_box()
     return box["y"] >= -1 and box["y"] + box["height"] <= page.viewport_size["height"] + 1
@@ -182,6 +228,7 @@ def test_a_link_to_a_section_goes_there_and_changes_nothing(page):
     for figure in findings(page):
         visit(page, figure)
         assert is_in_view(page, page.locator(f"#{figure}")) and not page.is_visible("#notice")
+        assert page.url.endswith("#depth=3")
     assert settings(page)["depth"] == 3
 
 
@@ -191,6 +238,8 @@ def test_a_link_to_a_section_goes_there_and_changes_nothing(page):
         ("sizes", "sizes", ""),
         ("stride=64&top=full", "closing", "sets the stride to 64 and the top layer to full."),
         ("context=4096&position=9", "sizes", "sets the context to 4,096 and the output to 9."),
+        ("context=8192&depth=12&top=ssm(0.9)", "closing", "the top layer to SSM, 0.9."),
+        ("context=8192&window=9&sinks=2&stride=8", "closing", "the stride to 8."),
         ("keys=32", "loss", "sets the keys kept to 32."),
     ],
 )
@@ -201,40 +250,12 @@ def test_a_shared_link_says_what_it_sets_and_opens_at_that_figure(phone, link, f
     assert phone.is_visible("#notice") == bool(said) and said in phone.inner_text("#notice")
 
 
-def test_the_needle_can_be_dragged(page):
-    page.hover("#needle svg", position={"x": ticks(page, "needle")(30), "y": 27})
-    page.mouse.down()
-    box = page.locator("#needle svg").bounding_box()
-    page.mouse.move(box["x"] + ticks(page, "needle")(110), box["y"] + 60, steps=3)
-    page.mouse.up()
-    page.mouse.move(box["x"] + 100, box["y"] + 60)
-    assert settings(page)["needle"] == 110
-
-
-def swipe(phone, target, across, down, arc=0):
-    target.evaluate("x => x.scrollIntoView({block: 'center'})")
-    box, before = target.bounding_box(), phone.evaluate("scrollY")
-    x, y = box["x"] + box["width"] / 3, box["y"] + box["height"] / 2
-    session = phone.context.new_cdp_session(phone)
-    for kind, share in [("touchStart", 0), *(("touchMove", k / 10) for k in range(1, 11))]:
-        point = {
-            "x": x + across * share + arc * math.sin(math.pi * share),
-            "y": y + down * share**2,
-        }
-        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
-    phone.wait_for_timeout(100)  # the finger rests, so that the page does not fling
-    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
-    return phone.evaluate("scrollY") - before
-
-
-def test_a_swipe_up_only_scrolls_and_a_swipe_across_drags(phone):
-    before = settings(phone)
-    for target in phone.locator("svg.picks, #formula [type=range]").all():
-        assert swipe(phone, target, 15, -150, arc=30) > 50 and settings(phone) == before
-    assert swipe(phone, control(phone, "formula", "depth"), 80, 2) == 0
-    assert settings(phone)["depth"] > 90
-    assert swipe(phone, phone.locator("#needle svg"), 150, 2) == 0
-    assert settings(phone)["needle"] > 80
+def test_a_link_opens_at_a_figure_that_is_blind_to_what_its_stack_is(page):
+    top = "x => x.find(y => y.getBoundingClientRect().top >= 0).id"
+    for link in random_links(20):
+        visit(page, {key: link[key] for key in ("context", "window", "depth", "stride", "top")})
+        said = findings(page)
+        assert said[page.eval_on_selector_all("figure", top)][0] == said["closing"][0], link
 
 
 RELEASED = {"context": 256, "window": 8, "sinks": 4, "depth": 8, "stride": 0, "top": "none"}

@@ -1,0 +1,86 @@
+"""What a finger or a mouse does to the sliders and the charts."""
+
+import numpy as np
+import pytest
+
+from peers.tests.page.reader import control, settings, ticks
+
+THUMB = 28  # pixels across
+ALONG = np.linspace(0, 1, 11)[:, None]
+# A finger's path, as pixels across and down from where it lands.
+SCROLLS = {
+    "upright": ALONG * (0, -150),
+    "there and back": np.sin(np.pi * ALONG) * (0, -120) + ALONG * (45, 0),
+    "setting off sideways": ALONG**0.3 * (50, 0) + ALONG**3 * (0, -150),
+}
+
+
+def touch(phone, *fingers):
+    """Move each finger along its path of points in the window."""
+    session = phone.context.new_cdp_session(phone)
+    for step, points in enumerate(zip(*fingers, strict=True)):
+        touches = [{"x": x, "y": y, "id": k} for k, (x, y) in enumerate(points)]
+        kind = "touchMove" if step else "touchStart"
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": touches})
+    phone.wait_for_timeout(100)  # the finger rests, so that the page does not fling
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
+def point_in(target, share):
+    """Bring it to the window's middle, and give the point that far across it."""
+    target.evaluate("x => x.scrollIntoView({block: 'center'})")
+    box = target.bounding_box()
+    return np.array([box["x"] + share * box["width"], box["y"] + box["height"] / 2])
+
+
+def thumb_of(slider):
+    share = slider.evaluate("x => x.value / x.max")
+    return point_in(slider, share) + np.array([THUMB * (0.5 - share), 0])
+
+
+@pytest.mark.parametrize("path", SCROLLS)
+def test_a_scroll_that_starts_on_a_chart_or_a_track_sets_nothing(phone, path):
+    before = settings(phone)
+    for target in phone.locator("svg.picks, #formula [type=range]").all():
+        touch(phone, point_in(target, 0.65) + SCROLLS[path])
+        assert settings(phone) == before
+
+
+def test_a_pinch_sets_nothing(phone):
+    before = settings(phone)
+    for chart in phone.locator("svg.picks").all():
+        middle, apart = point_in(chart, 0.5), (100 - 70 * ALONG) * (1, 0)
+        touch(phone, middle - apart, middle + apart)
+        assert settings(phone) == before
+
+
+def test_a_tap_or_a_scroll_on_a_thumb_leaves_it_and_a_short_drag_moves_it(phone):
+    slider = control(phone, "formula", "depth")
+    assert slider.bounding_box()["height"] >= THUMB
+    for off_centre in (-10, 0, 10):
+        phone.touchscreen.tap(*thumb_of(slider) + np.array([off_centre, 0]))
+        assert settings(phone)["depth"] == 8
+    start, scrolled = thumb_of(slider) + np.array([8, 0]), phone.evaluate("scrollY")
+    touch(phone, start + SCROLLS["upright"])
+    assert settings(phone)["depth"] == 8 and phone.evaluate("scrollY") > scrolled + 50
+
+    touch(phone, thumb_of(slider) + ALONG * (25, 0))
+    assert settings(phone)["depth"] > 20
+    touch(phone, thumb_of(slider) + ALONG * (-28, 0))
+    assert settings(phone)["depth"] < 8
+
+
+def test_a_tap_on_a_chart_picks(phone):
+    phone.tap("#needle svg", position={"x": ticks(phone, "needle")(110), "y": 100})
+    assert settings(phone)["needle"] == pytest.approx(110, abs=1)
+
+
+def test_a_mouse_drags_the_needle(page):
+    page.hover("#needle svg", position={"x": ticks(page, "needle")(30), "y": 27})
+    page.mouse.down()
+    box = page.locator("#needle svg").bounding_box()
+    page.mouse.move(box["x"] + ticks(page, "needle")(110), box["y"] + 60, steps=3)
+    assert settings(page)["needle"] == 110
+    page.mouse.up()
+    page.mouse.move(box["x"] + 100, box["y"] + 60)
+    assert settings(page)["needle"] == 110
