@@ -99,7 +99,7 @@ def experiment(seeds: int = 3, steps: int = STEPS) -> dict[str, Any]:
         tops[top] = {"support": support, "accuracy": found.mean(axis=0), "zonesBySeed": zones}
     return {
         "model": f"{BELOW} and a top layer; width {WIDTH}, {HEADS} heads, no position encoding;"
-        " b = 1 - a in an SSM",
+        " an SSM with decay a adds 1 - a times each input to its sum",
         "method": f"{steps} AdamW steps of {BATCH} sequences; one of {CLASSES} needle tokens among"
         f" random fillers; {TRIALS} fresh trials for each position and seed, averaged",
         "seeds": list(range(seeds)),
@@ -132,15 +132,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, help="models for each top layer (3)")
     parser.add_argument("--steps", type=int, default=STEPS, help=f"of training ({STEPS})")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw accuracy by position")
+    parser.add_argument(
+        "--plot", type=plot.picture_path, metavar="FILE", help="draw accuracy by position"
+    )
     args = parser.parse_args(argv)
     if args.seeds < 1 or args.steps < 10:
         parser.error("use 1 or more --seeds, and 10 or more --steps")
-    if args.plot:
-        try:
-            plot.check_path(args.plot)
-        except ValueError as error:
-            parser.error(str(error))
     result = experiment(args.seeds, args.steps)
     if args.plot:
         draw(result, args.plot)

@@ -49,8 +49,6 @@ def distances(found: Measured, stack: list[Causal]) -> tuple[int, int]:
 def experiment(args: argparse.Namespace) -> bool:
     n, window = whole_number("--context", args.context, 2), bb.Window(args.window, args.sinks)
     text = args.text.read_text(encoding="utf-8-sig")
-    if args.plot:
-        plot.check_path(args.plot)
     model, tokenizer = load(args.model)
     stack = bb.from_config(model.config.to_dict())
     stack = stack if args.own else [window] * len(stack)
@@ -96,13 +94,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", nargs="?", default="distilbert/distilgpt2", help="a name or a folder")
-    add("--text", type=flags.path, default=PROSE, help="a UTF-8 file")
+    add("--text", type=lambda typed: Path(typed).expanduser(), default=PROSE, help="a UTF-8 file")
     add("--context", type=flags.number, default=256, help="tokens to use (256)")
     add("--window", type=flags.number, default=8, help="imposed on every layer (8)")
     add("--sinks", type=flags.number, default=4, help="(4)")
     add("--own", action="store_true", help="impose no mask: measure the model's own attention")
     add("--recent", type=flags.number, default=32, help="the window for perplexity (32)")
-    add("--plot", type=flags.path, metavar="FILE", help="draw the influence by position")
+    add("--plot", type=plot.picture_path, metavar="FILE", help="draw the influence by position")
     try:
         return 0 if experiment(parser.parse_args(argv)) else 1
     except (ValueError, OSError) as error:

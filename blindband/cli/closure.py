@@ -21,8 +21,6 @@ Bill = dict[str, int]  # a way that cannot work has none
 
 def experiment(args: Namespace, report: Report) -> None:
     q = question(args, None if args.depth is None else [args.depth], usual=[8])
-    if args.plot:
-        plot.check_path(args.plot)
     stack, ssm = q.stack[: q.depths[0]], SSM() if args.decay is None else SSM(args.decay)
     topped: Topped = {"none": stack, "full": [*stack, Full()], "ssm": [*stack, ssm]}
     names = {"none": "as it is", "full": "+ full", "ssm": f"+ {stack_text([ssm])}"}

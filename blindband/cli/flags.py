@@ -1,13 +1,12 @@
 """The flags that both scripts share."""
 
 import argparse
-import os
 import re
 import warnings
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..read.text import typed_number
+from .plot import picture_path
 
 HANDOVER = (
     "With any flag, reachable.py and closure.py hand over to the blindband package, so edits to"
@@ -47,10 +46,6 @@ def numbers(typed: str) -> list[int]:
     return [number(part) for part in typed.replace(",", " ").split() or [typed]]
 
 
-def path(typed: str) -> Path:
-    return Path(os.path.expanduser(typed))
-
-
 def parser(description: str | None) -> Parser:
     flags = Parser(description=description, epilog=HANDOVER, allow_abbrev=False)
     flags._negative_number_matcher = re.compile(r"-\.?\d")  # -4k is a value, not a flag
@@ -66,6 +61,6 @@ def parser(description: str | None) -> Parser:
     add("--measure", action=argparse.BooleanOptionalAction, help="compute the Jacobian (if quick)")
     add("--seed", type=number, default=0, metavar="N", help="for the weights and inputs (0)")
     add("--rope", type=float, metavar="SCALE", help="rotate q and k, at positions / SCALE")
-    add("--plot", type=path, metavar="FILE", help="draw the result; needs matplotlib")
+    add("--plot", type=picture_path, metavar="FILE", help="draw the result; needs matplotlib")
     add("--json", action="store_true", help="print one JSON object")
     return flags

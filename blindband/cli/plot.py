@@ -1,5 +1,7 @@
 """The picture: influence against position. A log axis has no zero, so zeros get their own lanes."""
 
+import os
+from argparse import ArgumentTypeError
 from importlib.util import find_spec
 from pathlib import Path
 from textwrap import shorten
@@ -18,14 +20,16 @@ LABELLED_SHARE = 1 / 6  # a bar that is this much of its lane has room for a wor
 BLIND_COLOUR, REACHED_COLOUR, SINK_COLOUR = "0.4", "C0", "0.85"
 
 
-def check_path(path: Path) -> None:
+def picture_path(typed: str) -> Path:
     """Refuse before measuring, rather than after."""
+    path = Path(os.path.expanduser(typed))
     if find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+        raise ArgumentTypeError("it needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"--plot {path}: the name must end in one of {' '.join(FORMATS)}")
+        raise ArgumentTypeError(f"{path} must end in one of {' '.join(FORMATS)}")
     if not path.parent.is_dir():
-        raise ValueError(f"--plot {path}: there is no folder {path.parent}")
+        raise ArgumentTypeError(f"there is no folder {path.parent}")
+    return path
 
 
 def _bars(spans: Spans) -> list[tuple[float, float]]:

@@ -30,8 +30,6 @@ QUICK_IF_SCATTERED = MAX_SCATTERED // 16  # a longer context would hold up the a
 def experiment(args: Namespace, report: Report) -> None:
     depths = list(chain(*args.depths)) if args.depths else None
     q = question(args, depths, usual=[2, 4, 8, 12])
-    if args.plot:
-        plot.check_path(args.plot)
     deepest = q.stack[: max(q.depths)]
     # This can be refused, so it comes before anything slow.
     lost = None if args.token is None else lifetime.lost_at(deepest, args.token)

@@ -61,9 +61,7 @@ def assert_kernel(
         keys = np.union1d(keys, allowed.edge_keys())
 
     with np.errstate(all="ignore"):  # what overflows is reported in its own words
-        audit = KernelAudit(allowed, keys, other)
-        audit.check()
-        caveats = audit.caveats()
+        caveats = KernelAudit(allowed, keys, other).check()
     for caveat in caveats:
         warnings.warn(caveat, stacklevel=2)
 
@@ -90,7 +88,8 @@ class KernelAudit:
             title = f"the kernel does not behave as {stack_text([self.allowed.layer])}"
             raise failure([title, *lines])
 
-    def check(self) -> None:
+    def check(self) -> list[str]:
+        """Raises at the first fault. Returns what a pass leaves in doubt."""
         read_keys = self._read_weights_at_zero()
         self._fail_on(self.zeros.faults())
 
@@ -116,6 +115,12 @@ class KernelAudit:
             found = comparison.on_any(finite_values(self.box), OWN) if compare_values else None
             self._report(found, f"on {OWN}, the kernel differs from {comparison.name}")
         self.notes += comparison.on_far_scores(compare_values) + comparison.notes
+        if len(idle := np.flatnonzero(self.box.ignored.all(axis=(1, 2)))):
+            self.notes.append(
+                f"batch row {', '.join(map(str, idle))} was not checked: all its queries are"
+                " padding or allowed no key. If they follow each row's own keys, pass lengths="
+            )
+        return [*self.notes, *self.zeros.caveats(), *self.dependence.masked_values()]
 
     def _report(self, found: Mismatch | None, title: str) -> None:
         """A difference from a reference is a fault. One from plain attention may be meant."""
@@ -159,13 +164,3 @@ class KernelAudit:
             if not check(Dependence(self.reference, self.allowed, self.noise, self.bias)):
                 return lines
         return []
-
-    def caveats(self) -> list[str]:
-        """What a pass leaves in doubt."""
-        caveats = [*self.notes, *self.zeros.caveats(), *self.dependence.masked_values()]
-        if len(idle := np.flatnonzero(self.box.ignored.all(axis=(1, 2)))):
-            caveats.append(
-                f"batch row {', '.join(map(str, idle))} was not checked: all its queries are"
-                " padding or allowed no key. If they follow each row's own keys, pass lengths="
-            )
-        return caveats

@@ -1,7 +1,7 @@
 """Whose q, k and v each row depends on. These rules hold under any scale, cap or RoPE."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import starmap
 
 import numpy as np
@@ -40,9 +40,6 @@ class Dependence:
     def _moved(self, q: Floats, k: Floats, v: Floats, eps: float) -> Bools:
         """The rows that are farther from their outputs on noise than both can have been rounded."""
         return shares_off(self.box(q, k, v), self.output) > 2 * ROUNDINGS * eps
-
-    def doubled_keys(self) -> list[str]:
-        return counted_twice(self.box, self.bias)
 
     def foreign_values(self) -> list[str]:
         """A row has no weight at all on the v of another batch row or key head."""
@@ -188,8 +185,8 @@ class Dependence:
         return [f"batch row {b}, head {h}: {cause}, e.g. query {query} moves with {source}"]
 
 
-CAUSES = (  # the plainest first
-    Dependence.doubled_keys,
+CAUSES: tuple[Callable[[Dependence], list[str]], ...] = (  # the plainest first
+    lambda dependence: counted_twice(dependence.box, dependence.bias),
     Dependence.foreign_values,
     Dependence.unread_queries,
     Dependence.misplaced_keys,
