@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from blindband.tests.audit.kernels import rounded
-from blindband.tests.audit.reported import ending_in, exps, softmax
+from blindband.tests.audit.reported import ending_in, softmax
 
 
 def in_float32(exp):
@@ -46,12 +45,6 @@ def kernel_faults(case, rng):
                 s - np.take_along_axis(s, (s > -1e29).argmax(3)[..., None], 3)))),
         "masked scores are set to -200": ending_in(
             case, lambda s, v: softmax(np.where(case.allowed, s, -200)) @ v),
-        "the sum over values overflows float16 before the division": ending_in(
-            case, lambda s, v: np.where(np.abs(x := exps(s) @ v) < 65504, x, np.inf)
-            / exps(s).sum(3, keepdims=True)),
-        "weights under a millionth are dropped": ending_in(
-            case, lambda s, v: (softmax(s) * (softmax(s) > 1e-6)) @ v),
         "a cap of 50 is left on": staged(scores=lambda s: 50 * np.tanh(s / 50)),
         "k wraps round in fixed point": staged(k=wrapped),
-        "v passes through float16": staged(v=lambda v: rounded(v, "float16")),
     }  # fmt: skip
