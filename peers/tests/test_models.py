@@ -290,7 +290,7 @@ def test_the_live_class_counts_and_not_the_one_that_was_saved(tmp_path):
 
 
 def test_a_model_may_return_its_routers_loss_before_its_logits():
-    with pytest.warns(UserWarning, match="static cache"):  # under which that loss raises
+    with pytest.warns(UserWarning, match="not checked"):  # that loss raises on a padded mask
         bb.assert_model(model("mixtral", 1, output_router_logits=True), n=8)
 
 
