@@ -16,11 +16,12 @@ SCROLLS = {
 
 
 def touch(phone, *fingers):
-    """Move each finger along its path of points in the window."""
-    session = phone.context.new_cdp_session(phone)
-    for step, points in enumerate(zip(*fingers, strict=True)):
+    """Move each finger along its path of points in the window. A shorter path starts later."""
+    session, down = phone.context.new_cdp_session(phone), 0
+    for left in range(len(fingers[0]), 0, -1):
+        points = [path[-left] for path in fingers if len(path) >= left]
         touches = [{"x": x, "y": y, "id": k} for k, (x, y) in enumerate(points)]
-        kind = "touchMove" if step else "touchStart"
+        kind, down = "touchStart" if len(points) > down else "touchMove", len(points)
         session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": touches})
     phone.wait_for_timeout(100)  # the finger rests, so that the page does not fling
     session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
@@ -50,7 +51,7 @@ def test_a_pinch_sets_nothing(phone):
     before = settings(phone)
     for chart in phone.locator("svg.picks").all():
         middle, apart = point_in(chart, 0.5), (100 - 70 * ALONG) * (1, 0)
-        touch(phone, middle - apart, middle + apart)
+        touch(phone, middle - apart, (middle + apart)[7:])
         assert settings(phone) == before
 
 
