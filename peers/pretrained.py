@@ -1,6 +1,7 @@
 """The blind band in a trained model, and how much of its reach it really uses."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,7 +49,7 @@ def distances(found: Measured, stack: list[Causal]) -> tuple[int, int]:
 
 def experiment(args: argparse.Namespace) -> bool:
     n, window = whole_number("--context", args.context, 2), bb.Window(args.window, args.sinks)
-    text = args.text.read_text(encoding="utf-8-sig")
+    text = Path(args.text).read_text(encoding="utf-8-sig")
     model, tokenizer = load(args.model)
     stack = bb.from_config(model.config.to_dict())
     stack = stack if args.own else [window] * len(stack)
@@ -94,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", nargs="?", default="distilbert/distilgpt2", help="a name or a folder")
-    add("--text", type=lambda typed: Path(typed).expanduser(), default=PROSE, help="a UTF-8 file")
+    add("--text", type=os.path.expanduser, default=PROSE, help="a UTF-8 file")
     add("--context", type=flags.number, default=256, help="tokens to use (256)")
     add("--window", type=flags.number, default=8, help="imposed on every layer (8)")
     add("--sinks", type=flags.number, default=4, help="(4)")

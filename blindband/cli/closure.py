@@ -107,7 +107,8 @@ def compare_ways(report: Report, q: Question, topped: Topped, width: int) -> Non
     rows: list[list[object]] = [["way", "blind", "attention scores", "keys cached, peak"]]
     for key, (name, own) in ways.items():
         blind = width if key == "none" else 0
-        rows.append([name, *([blind, own["scores"], own["cached_peak"]] if own else "---")])
+        cells = [blind, own["scores"], own["cached_peak"]] if own else ["-"] * 3
+        rows.append([name, *cells])
     report.say("", *table(rows))
     if depth and not width:
         layer = f"Layer {depth} of {len(stack)}, {stack_text([stack[depth - 1]])},"

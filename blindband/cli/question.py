@@ -51,8 +51,8 @@ def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Que
             context = max_context(reading.config) or UNSTATED_CONTEXT
         if reading.assumed:
             doubt = f"This band rests on an assumption. {reading.assumed}."
-        if args.window and not any(reading.assumed in text for text in ["", *reading.notes]):
-            note(reading.assumed)  # it had no note, as the file's own stack has no band
+            if args.window and not any(reading.assumed in text for text in reading.notes):
+                note(reading.assumed)  # it had no note, as the file's own stack has no band
     elif args.stack is not None:
         stack = parse(args.stack)
     else:

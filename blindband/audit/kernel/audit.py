@@ -95,25 +95,8 @@ class KernelAudit:
 
         comparison = Comparison(self.allowed, self.reference, self.noise, self.precision)
         comparison.thin_out_queries(len(self.keys))
-        has_answer = bool(self.reference) or self.noise.k.shape[3] == self.box.key_width
-        if not has_answer:
-            self.notes.append("q and k differ in width, so to check the values, pass reference=")
-        found = comparison.on_noise(read_keys) if has_answer else None
-
-        self._fail_on(self._cause(equals_reference=bool(self.reference) and not found))
-        self._fail_on(self.dependence.masked_keys(found.row if found else None))
-        if found and found.key is not None:
-            self._fail_on(self.dependence.unread_key(found.row, found.key))
-        self._report(found, f"on random q, k and v, the kernel differs from {comparison.name}")
-
-        # What differs from plain attention on noise differs on any arrays, and is said once.
-        compare_values = has_answer and (not found or found.may_be_rounding)
-        if reads_nan(self.allowed):
-            self.notes.append(f"{OWN} were not tried, as a query reads a NaN or infinity in them")
-        else:
-            self._fail_on(layout_faults(self.box, self.precision))
-            found = comparison.on_any(finite_values(self.box), OWN) if compare_values else None
-            self._report(found, f"on {OWN}, the kernel differs from {comparison.name}")
+        compare_values = self._check_on_noise(comparison, read_keys)
+        self._check_own_arrays(comparison, compare_values)
         self.notes += comparison.on_far_scores(compare_values) + comparison.notes
         if len(idle := np.flatnonzero(self.box.ignored.all(axis=(1, 2)))):
             self.notes.append(
@@ -121,6 +104,28 @@ class KernelAudit:
                 " padding or allowed no key. If they follow each row's own keys, pass lengths="
             )
         return [*self.notes, *self.zeros.caveats(), *self.dependence.masked_values()]
+
+    def _check_on_noise(self, comparison: Comparison, keys: Ints) -> bool:
+        """Returns whether to compare on other arrays too: a difference is said only once."""
+        has_answer = bool(self.reference) or self.noise.k.shape[3] == self.box.key_width
+        if not has_answer:
+            self.notes.append("q and k differ in width, so to check the values, pass reference=")
+        found = comparison.on_noise(keys) if has_answer else None
+        self._fail_on(self._cause(equals_reference=bool(self.reference) and not found))
+        self._fail_on(self.dependence.masked_keys(found.row if found else None))
+        if found and found.key is not None:
+            self._fail_on(self.dependence.unread_key(found.row, found.key))
+        self._report(found, f"on random q, k and v, the kernel differs from {comparison.name}")
+        return has_answer and (not found or found.may_be_rounding)
+
+    def _check_own_arrays(self, comparison: Comparison, compare_values: bool) -> None:
+        if reads_nan(self.allowed):
+            self.notes.append(f"{OWN} were not tried, as a query reads a NaN or infinity in them")
+            return
+        values = finite_values(self.box)
+        self._fail_on(layout_faults(self.box, values, self.precision))
+        found = comparison.on_any(values, OWN) if compare_values else None
+        self._report(found, f"on {OWN}, the kernel differs from {comparison.name}")
 
     def _report(self, found: Mismatch | None, title: str) -> None:
         """A difference from a reference is a fault. One from plain attention may be meant."""

@@ -19,6 +19,7 @@ from .answer import Plain, Reference, fitting_scale
 from .calls import Kernel, Row, first_index, row_text
 from .noise import LOUD, Sample, jiggled, measured_precision, score_spread, shifted
 
+Slack = float | Floats  # a share of an output's size, for all rows or for each
 PAIRS_A_HEAD = 2**25  # that plain attention scores where inputs= asks for a sample: about a second
 FAR_SCORE = 120  # float32 holds neither exp(120) nor exp(-120)
 JIGGLES = 8  # so many that two keys are all but sure to be moved apart in one of them
@@ -82,8 +83,8 @@ class Comparison:
 
         def compare(precision: Precision) -> Mismatch | None:
             precision = replace(precision, eps=self.spread * precision.eps)
-            answer = self._answer(noise)
-            outputs = self._wrong_outputs(noise, answer.output, ROUNDINGS * precision.eps)
+            answer, slack = self._answer(noise), ROUNDINGS * precision.eps
+            outputs = self._wrong_outputs(self.box(*noise), answer.output, slack)
             weight = self._wrong_weight(answer, keys, precision)
             if found := weight or outputs:
                 lines = [line for x in (outputs, weight) if x for line in x.lines]
@@ -93,7 +94,7 @@ class Comparison:
             expected = self._answer(loud).output
             if self.reference:
                 self.reference.finite(expected, "random q, k and v")
-            found = self._wrong_outputs(loud, expected, LOUD * ROUNDINGS * precision.eps)
+            found = self._wrong_outputs(self.box(*loud), expected, LOUD * slack)
             when = f"with scores {LOUD} times as large"
             return found and replace(found, lines=[f"{when}, {found.lines[0]}"])
 
@@ -108,14 +109,15 @@ class Comparison:
         # Weights under the floor may be lost, and so may outputs under their type's least number.
         lost = self.precision.floor * self.box.n * float(np.median(np.abs(sample.v)))
         lost += least_number(self.box.arrays[2])
+        outputs = self.box(*sample)
 
         def compare(precision: Precision) -> Mismatch | None:
             slack = ROUNDINGS * (precision.eps + lost / sizes_of(expected))
-            if not self._wrong_outputs(sample, expected, slack):
+            if not self._wrong_outputs(outputs, expected, slack):
                 return None
             # Kernel and answer may each be as far from the truth as a rounding of k and v takes it.
             sway = self._sway(sample, expected, precision.eps)
-            return self._wrong_outputs(sample, expected, slack + 2 * sway)
+            return self._wrong_outputs(outputs, expected, slack + 2 * sway)
 
         return self._beyond_rounding(compare)
 
@@ -143,11 +145,9 @@ class Comparison:
                 return [paragraph([title, *lines, advice])]
         return []
 
-    def _wrong_outputs(
-        self, sample: Sample, expected: Floats, slack: float | Floats
-    ) -> Mismatch | None:
+    def _wrong_outputs(self, outputs: Floats, right: Floats, slack: Slack) -> Mismatch | None:
         """The rows that are off by more than that share of their size."""
-        shares = shares_off(self.box(*sample)[:, :, self.queries], expected)
+        shares = shares_off(outputs[:, :, self.queries], right)
         wrong: Bools = shares > slack
         if not wrong.any():
             return None
@@ -189,6 +189,6 @@ class Comparison:
         hints = [f"each query's weights sum to {' to '.join(ends)}"]
         if isinstance(answer, Plain) and (scale := fitting_scale(answer, precision)):
             rescaled = Plain(self.allowed, noise, self.queries, scale).output
-            if not self._wrong_outputs(noise, rescaled, ROUNDINGS * precision.eps):
+            if not self._wrong_outputs(box(*noise), rescaled, ROUNDINGS * precision.eps):
                 hints.append(f"a scale of {scale:.3g} fits, where 1/sqrt(D) is {answer.scale:.3g}")
         return hints

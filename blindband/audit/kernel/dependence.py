@@ -147,14 +147,13 @@ class Dependence:
 
     def masked_values(self) -> list[str]:
         """A warning if a row moves with the size of values that it may not read."""
-        noise, tried = self.noise, self.allowed.middle_rows()
+        (q, k, v), tried = self.noise, self.allowed.middle_rows()
         masked = self.allowed.masked_for(tried)
         positions = self.allowed.positions.max(axis=1, where=tried[:, 0], initial=0)
         future = masked & (np.arange(self.box.n) > positions[:, None, None])
         for leak, louder in (("future leak", future), ("leak from masked positions", masked)):
-            v = np.where(louder[..., None], VERY_LOUD * noise.v, noise.v)
-            rows = self._moved(noise.q, noise.k, v, self.box.eps) & tried
-            if louder.any() and rows.any():
+            loud = np.where(louder[..., None], VERY_LOUD * v, v)
+            if louder.any() and (rows := self._moved(q, k, loud, self.box.eps) & tried).any():
                 return [
                     f"{leak} through v: in {row_text(first_index(rows))} moves with the size of"
                     " values that it does not read, as when v is quantised with a shared scale"

@@ -44,8 +44,8 @@ def _output_as_given(box: Kernel) -> Floats:
                 lent(x)[...] = like(x, saved)
 
 
-def layout_faults(box: Kernel, precision: Precision) -> list[str]:
-    own, values = _output_as_given(box), finite_values(box)
+def layout_faults(box: Kernel, values: Sample, precision: Precision) -> list[str]:
+    own = _output_as_given(box)
     # Another layout may take another order of sums, and large scores magnify that.
     scores = max(1.0, root_mean_square(values.q) * root_mean_square(values.k))
     slack = min(2 * ROUNDINGS * precision.eps * scores, MOST_SLACK)

@@ -18,7 +18,6 @@ class Zeros:
 
     def __init__(self, allowed: Allowed, bias: Bias) -> None:
         self.allowed = allowed
-        self.keys = bias.keys
         self.bias = bias
         self.largest_extra = np.zeros(allowed.box.ignored.shape)
         self.nearest_missing = np.full(self.largest_extra.shape, np.inf)
@@ -56,7 +55,7 @@ class Zeros:
         Rounding excuses a weight that is far below any allowed one, and a zero where the weights
         were about to underflow.
         """
-        box, bias, keys = self.allowed.box, self.bias, self.keys
+        box, bias, keys = self.allowed.box, self.bias, self.bias.keys
         faint = (
             ROUNDINGS * min(bias.precision.eps, BFLOAT16.eps) * np.minimum(bias.least, 1 / box.n)
         )
@@ -76,7 +75,7 @@ class Zeros:
 
     def _describe(self, head: Head, queries: Ints, horizons: Floats) -> list[str]:
         """Read that head again, and keep its weights this time."""
-        allowed, box, keys, (b, h) = self.allowed, self.allowed.box, self.keys, head
+        allowed, box, keys, (b, h) = self.allowed, self.allowed.box, self.bias.keys, head
         parts, all_alike = [], True
         for block in box.blocks(keys):
             weights = box.weights(0.0, 0.0, block)[b][:, queries]

@@ -113,9 +113,8 @@ def _live_config(model: Any) -> Any:
     config = copy.deepcopy(model.config)
     for part in (config.get_text_config(), config):
         part.architectures = part.auto_map = None
-    heads = [
-        kind.__name__ for kind in type(model).__mro__ if re.search(DECODER_CLASS, kind.__name__)
-    ]
+    classes = [kind.__name__ for kind in type(model).__mro__]
+    heads = [name for name in classes if re.search(DECODER_CLASS, name)]
     config.architectures = heads[-1:]  # the class that any subclass of the user's began from
     return config
 

@@ -198,9 +198,8 @@ class LayerAudit:
         for way in dict.fromkeys(ways):
             calls = call_by_call(partial(self.harness.advance, self.inputs), way)
             for part, right in self.base.items():
-                if found := first_difference(
-                    way, [x[part] for x in calls], right, share, self.atol
-                ):
+                pieces = [x[part] for x in calls]
+                if found := first_difference(way, pieces, right, share, self.atol):
                     differences.append(replace(found, part=part))
                     break
         return schedules.simplest(differences)

@@ -189,9 +189,8 @@ class StreamAudit:
             except CallFailed as error:  # a difference under another schedule would say more
                 errors.append(error)
                 continue
-            differences.append(
-                first_difference(schedule, pieces, self.right, self.share, self.atol)
-            )
+            found = first_difference(schedule, pieces, self.right, self.share, self.atol)
+            differences.append(found)
             rows = sum(map(len, pieces))
             if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right):
                 counts.append(
