@@ -17,6 +17,7 @@ from .inputs import (
     Values,
     as_rows,
     holds_ids,
+    non_finite_rows,
     positions_to_try,
     segment_ids,
     sequence_values,
@@ -39,7 +40,8 @@ class BlackBox:
         segments: Array = None,
         any_length: bool = False,
     ) -> None:
-        self.x = sequence_values(x)
+        self.x_as_given = sequence_values(x, segments)
+        self.x = np.nan_to_num(self.x_as_given, posinf=0, neginf=0)  # those are only in padding
         if not callable(f):
             raise ValueError("f must be a function")
         check_atol(atol)
@@ -66,16 +68,30 @@ class BlackBox:
                 return y
             raise
 
-    def output(self, x: Values) -> Floats:
+    def _any_output(self, x: Values) -> Floats:
         """f(x), of shape (outputs, features). f gets a copy, so it may write to it."""
         y = self._call(x.copy())
         has_a_batch = tuple(getattr(y, "shape", ()))[:2] == (1, self.n)
         out = as_rows(y, self.n if has_a_batch else self.output_length, "f")
         self.output_length = len(out)
         out[np.flatnonzero(self.ids == PADDING)] = 0.0
-        if not np.isfinite(out).all():
-            raise ValueError("f returned NaN or infinity; is that padding? See segments=")
         return out
+
+    def output(self, x: Values) -> Floats:
+        out = self._any_output(x)
+        if not np.isfinite(out).all():
+            raise ValueError(
+                f"f returned NaN or infinity in output {non_finite_rows(out).argmax()}"
+            )
+        return out
+
+    def moved_by_spoilt_padding(self) -> Ints:
+        """The outputs that change when the padding holds the NaN or infinity that it came with."""
+        if np.isfinite(self.x_as_given).all():
+            return np.arange(0)
+        with np.errstate(all="ignore"):
+            moves = np.abs(self._any_output(self.x_as_given) - self.base).max(axis=1)
+        return np.flatnonzero(~(moves <= self.atol))
 
     @cached_property
     def base(self) -> Floats:
@@ -96,7 +112,7 @@ class BlackBox:
             start = (self.x / SHRINK**attempt).astype(self.x.dtype)
             base = self.output(start)
         replace = Replacer(start, self.rng)
-        moves = np.empty((len(base), len(cols)))
+        moves = np.empty((len(base), len(cols)), order="F")  # it is written and read by column
         self._check_repeats(start, base)
         for c, j in enumerate(cols):
             x = start.copy()

@@ -1,12 +1,12 @@
 """An expected move that was not seen: has it faded below rounding, or was it cut short?"""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..core.intervals import Bools, Floats, Ints, runs
-from ..core.layers import Layer
+from ..core.layers import TINY, Layer
 from .inputs import places
 from .pairs import Expected, Found
 
@@ -23,6 +23,16 @@ STRONG_SINK = 1e3  # a sink that moves its first readers this much moves the lat
 
 SHARP = 0.1  # if more than this share of the cut pairs is filled, a sharp softmax made them
 FEWEST_AT_A_DISTANCE = 4  # pairs; fewer than this may all be missed by chance
+TRIAL_INPUTS = 64  # on which further attempts are tried out, before they are made on many more
+
+
+@dataclass(frozen=True)
+class Holes:
+    """Those of one input, in order. They are arrays, as bfloat16 can leave millions."""
+
+    column: int
+    lengths: Ints
+    due: Floats
 
 
 def compare(
@@ -30,21 +40,36 @@ def compare(
 ) -> Found:
     """What moves, against what should. `rounding` is the least move that each output can show."""
     sizes = moves(0, expected.cols)
-    first = found = Found(expected, sizes, _cut_short(sizes, expected, rounding, stack))
+    found = Found(expected, sizes, _cut_short(sizes, expected, rounding, stack))
+    cut_at_first = found.cut
 
     # A max or a saturated softmax can miss one change and not another. A mask misses them all.
     is_direct = len(stack) == 1 and not stack[0].recurrent  # no relay or state can make it fade
+    retry_faded = is_direct and _can_be_filled(moves, attempts, found)
     for attempt in range(1, attempts):
-        doubtful = (found.missing if is_direct else found.cut).any(axis=0)
-        if found.extra.any() or not doubtful.any():
+        doubtful = np.flatnonzero((found.missing if retry_faded else found.cut).any(axis=0))
+        if found.extra.any() or not len(doubtful):
             break
-        sizes = found.sizes.copy()
-        sizes[:, doubtful] = np.maximum(sizes[:, doubtful], moves(attempt, expected.cols[doubtful]))
+        for column, again in zip(doubtful, moves(attempt, expected.cols[doubtful]).T, strict=True):
+            sizes[:, column] = np.maximum(sizes[:, column], again)
         found = Found(expected, sizes, _cut_short(sizes, expected, rounding, stack))
 
-    if (first.cut & found.seen).sum() > SHARP * first.cut.sum():
+    if (cut_at_first & found.seen).sum() > SHARP * cut_at_first.sum():
         return replace(found, cut=found.cut & _at_unread_distances(found))
     return found
+
+
+def _can_be_filled(moves: Moves, attempts: int, found: Found) -> bool:
+    """Whether further attempts may fill every hole. If they leave one open among the inputs with
+    the most missing, a warning is certain, and the other inputs' faded pairs can be let be."""
+    counts = found.missing.sum(axis=0)
+    if np.count_nonzero(counts) <= TRIAL_INPUTS:
+        return True
+    columns = np.sort(np.argsort(counts)[-TRIAL_INPUTS:])
+    still_missing = found.missing[:, columns]
+    for attempt in range(1, attempts):
+        still_missing &= moves(attempt, found.expected.cols[columns]) == 0
+    return not still_missing.any()
 
 
 def _at_unread_distances(found: Found) -> Bools:
@@ -59,36 +84,41 @@ def _cut_short(
     sizes: Floats, expected: Expected, rounding: Floats, stack: Sequence[Layer]
 ) -> Bools:
     """The missing pairs where strong moves stop short, rather than fade away."""
-    holes = list(_holes(sizes, expected, rounding, stack))
-    most_are_cut = bool(holes) and np.median([due for _, _, due in holes]) > TYPICAL
-    cut = np.zeros(sizes.shape, dtype=bool)
-    for rows, column, due in holes:
-        cut[rows, column] = due > (1 if most_are_cut else ALONE)
-    return cut
-
-
-def _holes(
-    sizes: Floats, expected: Expected, rounding: Floats, stack: Sequence[Layer]
-) -> Iterator[tuple[Ints, int, float]]:
-    """Each hole's rows and column, and the strength that was due, to judge by its neighbours."""
     missing, place = expected.pairs & (sizes == 0), places(expected.ids)
+    relayed = set(stack) if len(stack) > 1 else set()  # in one layer, a bias may fade a sink
+    every_input = []
     for column in np.flatnonzero(missing.any(axis=0)).tolist():
         j, readers = expected.cols[column], np.flatnonzero(expected.pairs[:, column])
         strengths = sizes[readers, column] / rounding[readers]
-        is_sink = len(stack) > 1 and any(layer.keeps(place[j]) for layer in set(stack))
-        for lo, hi in runs(missing[readers, column]):
-            rows, before, after = readers[lo : hi + 1], strengths[:lo], strengths[hi + 1 :]
-            if j in rows:  # the residual path does not fade
-                due = np.inf
-            elif is_sink and not len(after) and before[:2].min() > STRONG_SINK:
-                due = np.inf  # nor does a sink, though relays alone would fade it gently
-            else:
-                from_the_input = before if j < rows[0] else after[::-1]
-                due = _next_in_decline(from_the_input)
-            yield rows, column, due
+        is_sink = any(layer.keeps(place[j]) for layer in relayed)
+        every_input.append(_holes(column, strengths, int(readers.searchsorted(j)), is_sink))
+
+    cut = np.zeros(sizes.shape, dtype=bool)
+    if every_input:
+        most_are_cut = np.median(np.concatenate([holes.due for holes in every_input])) > TYPICAL
+        for holes in every_input:
+            is_cut = holes.due > (1 if most_are_cut else ALONE)
+            cut[missing[:, holes.column], holes.column] = is_cut.repeat(holes.lengths)
+    return cut
 
 
-def _next_in_decline(strengths: Floats) -> float:
+def _holes(column: int, strengths: Floats, own: int, is_sink: bool) -> Holes:
+    """`strengths` has one entry for each output that should move; `own` is the input's position
+    among those. What was due in a hole follows from the two strengths on the input's side of it."""
+    first, last = runs(strengths == 0).T
+    padded = np.pad(strengths, (0, 2))  # a neighbour past either end is 0
+    is_later = first > own
+    one_away = np.where(is_later, padded[first - 1], padded[last + 1])
+    two_away = np.where(is_later, padded[first - 2], padded[last + 2])
+    due = _next_in_decline(two_away, one_away)
+
+    due[(first <= own) & (own <= last)] = np.inf  # the residual path does not fade
+    is_strong_sink = is_sink and strengths[: min(first[-1], 2)].min(initial=np.inf) > STRONG_SINK
+    if is_strong_sink and last[-1] == len(strengths) - 1:
+        due[-1] = np.inf  # nor does a sink, though relays alone would fade it gently
+    return Holes(column, last - first + 1, due)
+
+
+def _next_in_decline(first: Floats, second: Floats) -> Floats:
     """After 100 and 10 comes 1. A rise is not extended: after 10 and 100 comes 100."""
-    last, last_two = strengths[-1], strengths[-2:]
-    return float(last * last / last_two.max())
+    return second * (second / np.maximum(np.maximum(first, second), TINY))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Array, check_supported, host
-from ..core.intervals import Floats, Ints
+from ..core.intervals import Bools, Floats, Ints
 from ..core.limits import position_in
 
 Values = NDArray[Any]
@@ -30,7 +30,8 @@ def positions_to_try(
         )
     if not len(inputs):
         raise ValueError("inputs must list at least one position")
-    return np.unique([position_in(n, j, "each of inputs") for j in inputs])
+    numbers = (j.tolist() if hasattr(j, "tolist") else j for j in inputs)  # a tensor holds tensors
+    return np.unique([position_in(n, j, "each of inputs") for j in numbers])
 
 
 def segment_ids(segments: Array, *shape: int) -> Ints:
@@ -62,19 +63,26 @@ def _is_several(x: Array) -> bool:
     return len(shapes) > 1 or any(len(shape or ()) > 1 for shape in shapes)
 
 
-def sequence_values(x: Array) -> Values:
-    """x in NumPy, if it is one sequence of floats or token ids."""
+def sequence_values(x: Array, segments: Array = None) -> Values:
+    """x in NumPy, if it is one sequence of floats or token ids. Padding may hold any float."""
     if _is_several(x):
         raise ValueError("x is a tuple, not one array; for q, k and v, use assert_kernel")
     check_supported("x", x)
     values = host(x)
-    if not np.can_cast(values.dtype, np.clongdouble) or not np.isfinite(values).all():
-        raise ValueError(f"x must hold finite floats or integer token ids ({values.dtype} given)")
+    if not np.can_cast(values.dtype, np.clongdouble):
+        raise ValueError(f"x must hold floats or integer token ids ({values.dtype} given)")
     if not values.size or values.shape[:1] < (2,):
         raise ValueError(
             f"x has shape {values.shape}: it needs 2 or more positions on axis 0, and no batch"
         )
+    spoilt = non_finite_rows(values) & (segment_ids(segments, len(values)) != PADDING)
+    if spoilt.any():
+        raise ValueError(f"x must be finite, but has NaN or infinity at position {spoilt.argmax()}")
     return values
+
+
+def non_finite_rows(values: Values) -> Bools:
+    return np.asarray(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
 
 
 def holds_ids(values: Values) -> bool:

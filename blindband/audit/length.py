@@ -20,12 +20,20 @@ def _size_shows(stack: Sequence[Layer], layer: Layer, n: int) -> bool:
     return not np.array_equal(support(stack, n, n - 1), support(wider, n, n - 1))
 
 
-def hidden_layers(stack: Sequence[Layer], n: int, what: str, hint: str = "") -> list[Layer]:
-    """The layers whose size no length can show. Refuses a length that is merely too short."""
+def hidden_layers(stack: Sequence[Layer], n: int) -> list[Layer]:
+    """The layers whose size does not show in n positions."""
     bounded = [layer for layer in dict.fromkeys(stack) if layer.extent]
-    hidden = [layer for layer in bounded if not _size_shows(stack, layer, n)]
+    return [layer for layer in bounded if not _size_shows(stack, layer, n)]
+
+
+def refuse_if_too_short(stack: Sequence[Layer], n: int, what: str, hint: str = "") -> None:
+    """Refuse a length at which a layer is hidden that a greater length would show.
+
+    A short sequence can still show a fault, so this comes after the checks.
+    """
+    hidden = hidden_layers(stack, n)
     if not hidden or all_to_all(stack) or any(isinstance(layer, Mask) for layer in stack):
-        return hidden
+        return
 
     # Past every window, sink and stride together, a longer sequence shows nothing new.
     far = sum(layer.extent or 0 for layer in stack) + sinks(stack)
@@ -40,7 +48,6 @@ def hidden_layers(stack: Sequence[Layer], n: int, what: str, hint: str = "") -> 
             f"{what} is too short: in {n} positions, {stack_text(stack)} cannot be told from a"
             f" wider stack. Use {n + more} or more{hint}"
         )
-    return hidden
 
 
 def enough_to_pass(stack: Sequence[Layer]) -> tuple[int, Layer | None]:

@@ -1,7 +1,8 @@
 """What an audit says: its errors, and how the pairs seen differ from those expected."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,26 @@ from ..describe import counted, spans_text, stack_text
 from .inputs import PADDING, places
 from .pairs import Found
 
-# The words for a row, for a column, for a pair that is connected or is not, and for its size.
-MOVES = ("output", "input", "moves with", "does not move with", "move")
-READS = ("query", "key", "reads", "does not read", "weight")
+
+@dataclass(frozen=True)
+class Wording:
+    """How a message speaks of a table of pairs."""
+
+    row: str
+    column: str
+    does: str  # of a pair that is connected
+    does_not: str
+    size: str
+    shows_last_row: bool  # as the example of a fault in the past: a stack's shows its whole depth
+
+    def row_name(self, number: int, position: int) -> str:
+        """Queries count from 0 even if they are only the last positions, and keys do too."""
+        name = f"{self.row} {number}"
+        return name if number == position else f"{name} (position {position})"
+
+
+MOVES = Wording("output", "input", "moves with", "does not move with", "move", shows_last_row=True)
+READS = Wording("query", "key", "reads", "does not read", "weight", shows_last_row=False)
 
 
 def paragraph(lines: Sequence[str]) -> str:
@@ -39,7 +57,16 @@ def attempt(name: str, f: Callable[..., Any], *args: Any, **options: Any) -> Any
         raise CallFailed(f"{name} raised {type(error).__name__}: {said:.200}") from error
 
 
-def fault_lines(found: Found, wording: Sequence[str] = MOVES, first_row: int = 0) -> list[str]:
+@contextmanager
+def held_back(refusals: list[ValueError]) -> Iterator[None]:
+    """Keep a check's refusal for the end, so that it hides no fault that a later check finds."""
+    try:
+        yield
+    except ValueError as refusal:
+        refusals.append(refusal)
+
+
+def fault_lines(found: Found, wording: Wording = MOVES, first_row: int = 0) -> list[str]:
     """A line for each kind of fault, then one whole row. Rows are numbered from `first_row`."""
     rows, cols, ids = found.expected.rows, found.expected.cols, found.expected.ids
     future, own, padding = found.expected.future, ids[rows, None] == ids[cols], ids[cols] == PADDING
@@ -51,24 +78,24 @@ def fault_lines(found: Found, wording: Sequence[str] = MOVES, first_row: int = 0
         "missing past": found.cut & ~future,
         "missing future": found.cut & future,
     }
-    row, column, does, does_not, size = wording
     lines, example_rows = [], []
     for kind, pairs in kinds.items():
         if not pairs.any():
             continue
-        # For a fault in the past, a stack's last row shows its whole depth.
-        r, c = np.argwhere(pairs)[-1 if wording is MOVES and "past" in kind else 0]
+        r, c = np.argwhere(pairs)[-1 if wording.shows_last_row and "past" in kind else 0]
         example_rows.append(r)
-        verb = does if found.seen[r, c] else does_not
-        example = f"{row} {rows[r] - first_row} {verb} {column} {cols[c]}"
+        verb = wording.does if found.seen[r, c] else wording.does_not
+        name = wording.row_name(rows[r] - first_row, rows[r])
+        example = f"{name} {verb} {wording.column} {cols[c]}"
         if found.seen[r, c]:
-            example += f"; the largest {size} is {found.sizes[pairs].max():.1e}"
+            example += f"; the largest {wording.size} is {found.sizes[pairs].max():.1e}"
         lines.append(f"{kind}: {counted(pairs.sum(), 'pair')}, e.g. {example}")
 
     if len(cols) == len(ids):  # every input was tried
         r = example_rows[0]
+        name = wording.row_name(rows[r] - first_row, rows[r])
         actual, meant = spans_text(runs(found.seen[r])), spans_text(runs(found.expected.pairs[r]))
-        lines.append(f"{row} {rows[r] - first_row} {does} {actual}, expected {meant}")
+        lines.append(f"{name} {wording.does} {actual}, expected {meant}")
     return lines
 
 

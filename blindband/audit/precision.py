@@ -61,9 +61,16 @@ def precision_between(x: Array, outputs: Floats) -> Precision:
 
 
 def sizes_of(outputs: Floats) -> Floats:
-    """Each row's own size, so that one huge row hides nothing; but no less than the usual one."""
+    """Each row's own size, so that one huge row hides nothing; but no less than the usual one.
+
+    That is the median in the row's own sequence, or a kernel's own batch row and head. Rows of
+    zeros, such as padding, do not count.
+    """
     sizes = np.abs(outputs).max(axis=-1)
-    return np.maximum(sizes, np.median(sizes) or sizes.max() or 1.0)
+    zeros = (sizes == 0).sum(axis=-1, keepdims=True)
+    middle = (zeros + sizes.shape[-1] - 1) // 2  # of the other rows, once all are sorted
+    usual = np.take_along_axis(np.sort(sizes), middle, axis=-1)
+    return np.maximum(sizes, np.where(usual > 0, usual, 1.0))
 
 
 def shares_off(outputs: Floats, right: Floats) -> Floats:

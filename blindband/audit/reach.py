@@ -15,7 +15,7 @@ from ..read.text import StackLike, layers_of
 from .blackbox import BlackBox, Function
 from .fading import compare
 from .inputs import holds_ids, places, positions_to_try
-from .length import hidden_layers
+from .length import hidden_layers, refuse_if_too_short
 from .messages import behaviour_lines, failure, fault_lines
 from .pairs import Found, expected_pairs
 
@@ -46,49 +46,71 @@ def assert_reach(
         warnings.warn(caveat, stacklevel=2)
 
 
-def check_reach(
-    box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str, if_too_far: str = ""
-) -> list[str]:
-    """Raises if the reach is wrong, with that advice if it is too far. Returns the caveats."""
-    what = "the longest segment" if box.ids.any() else "x"
-    batch_hint = _batch_hint(box)
-    hidden = hidden_layers(stack, int(places(box.ids).max()) + 1, what, batch_hint)
+def check_reach(box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str) -> list[str]:
+    """Raises if the reach is wrong, or else if x is too short to tell. Returns the caveats."""
     expected = expected_pairs(stack, box.ids, cols)
     found = compare(box.moves, ATTEMPTS, expected, box.rounding, stack)
     if box.atol and found.cut.any() and _is_right_without_atol(found, box, stack):
         found = replace(found, cut=np.zeros_like(found.cut))
-    if found.wrong:
-        lines = [f"{who} does not have the reach of {stack_text(stack)}", *fault_lines(found)]
-        lines += _cause(found, box, stack)
-        if box.atol and found.cut.any():
-            lines.append(f"a move of atol={box.atol:g} or less counts as none")
-        if if_too_far and (found.extra & ~expected.future).any():
-            lines.append(if_too_far)
-        if batch_hint and not found.seen[expected.rows[:, None] != cols].any():
-            if holds_ids(box.x):
-                raise ValueError(f"each position moves only itself{batch_hint}")
-            lines[-1] += batch_hint
-        raise failure(lines)
 
-    caveats = []
-    if hidden:
+    title = f"{who} does not have the reach of {stack_text(stack)}"
+    if found.wrong:
+        raise failure([title, *_description(found, box, stack)])
+    if len(moved := box.moved_by_spoilt_padding()):
+        raise failure([title, f"NaN or infinity leaks from padding, e.g. into output {moved[0]}"])
+    _refuse_if_too_short(box, stack)
+    return _unseen_sizes(found, box, stack) + _unseen_pairs(found, box)
+
+
+def _longest_segment(box: BlackBox) -> int:
+    return int(places(box.ids).max()) + 1
+
+
+def _refuse_if_too_short(box: BlackBox, stack: Sequence[Layer]) -> None:
+    what = "the longest segment" if box.ids.any() else "x"
+    refuse_if_too_short(stack, _longest_segment(box), what, _batch_hint(box))
+
+
+def _description(found: Found, box: BlackBox, stack: Sequence[Layer]) -> list[str]:
+    """What is wrong. If nothing mixes along axis 0, and that may be a batch, it may be no fault."""
+    lines = fault_lines(found) + _cause(found, box, stack)
+    if box.atol and found.cut.any():
+        lines.append(f"a move of atol={box.atol:g} or less counts as none")
+    mixes = found.seen[found.expected.rows[:, None] != found.expected.cols].any()
+    if not mixes and (hint := _batch_hint(box)):
+        if holds_ids(box.x):
+            raise ValueError(f"each position moves only itself{hint}")
+        _refuse_if_too_short(box, stack)
+        lines[-1] += hint
+    return lines
+
+
+def _unseen_sizes(found: Found, box: BlackBox, stack: Sequence[Layer]) -> list[str]:
+    """A caveat if a layer could be wider than the stack says, and still pass."""
+    if hidden := hidden_layers(stack, _longest_segment(box)):
         by = "a full or SSM layer" if all_to_all(stack) else "the rest of the stack"
-        caveats.append(f"{by} hides {stack_text(hidden)}: check layer by layer")
-    elif any(layer.extent for layer in stack) and len(cols) < box.n:
+        return [f"{by} hides {stack_text(hidden)}: check layer by layer"]
+    cols = found.expected.cols
+    if any(layer.extent for layer in stack) and len(cols) < box.n:
         causal = expected_pairs([Full()], box.ids, cols)
-        if expected.pairs[causal.pairs].all():
-            caveats.append(
+        if found.expected.pairs[causal.pairs].all():
+            return [
                 "no output is blind to the inputs tried, so a window that is too wide would pass:"
                 " add an early position, past the sinks"
-            )
-    if found.faded.any():
-        limit = f"atol={box.atol:g}" if box.atol else "rounding"
-        remedy = "lower atol" if box.atol else "use more precision"
-        caveats.append(
-            f"{counted(found.faded.sum(), 'pair')} did not move by more than {limit}, as the moves"
-            f" had faded. The far edge is unchecked: check one layer at a time, or {remedy}"
-        )
-    return caveats
+            ]
+    return []
+
+
+def _unseen_pairs(found: Found, box: BlackBox) -> list[str]:
+    """A caveat if some expected moves had faded."""
+    if not found.faded.any():
+        return []
+    limit = f"atol={box.atol:g}" if box.atol else "rounding"
+    remedy = "lower atol" if box.atol else "use more precision"
+    return [
+        f"{counted(found.faded.sum(), 'pair')} did not move by more than {limit}, as the moves"
+        f" had faded. The far edge is unchecked: check one layer at a time, or {remedy}"
+    ]
 
 
 def _batch_hint(box: BlackBox) -> str:
@@ -115,13 +137,16 @@ def _is_right_without_atol(found: Found, box: BlackBox, stack: Sequence[Layer]) 
 
 def _cause(found: Found, box: BlackBox, stack: Sequence[Layer]) -> list[str]:
     """Rounding, if it is that; else what the black box behaves as, if that can be told."""
-    extra = found.sizes[found.extra].max(initial=0.0)
-    faint = _faint(found, box)
+    largest_extra = found.sizes[found.extra].max(initial=0.0)
+    largest_in_future = found.sizes[found.extra & found.expected.future].max(initial=0.0)
+    is_faint = 0 < largest_extra < _faint(found, box)
     # Rounding knows no direction. Moves that only extend the reach backwards are real.
-    in_future = found.sizes[found.extra & found.expected.future].max(initial=0.0)
-    if 0 < extra < min(faint, ROUNDING_SPREAD * in_future):
-        return [f"moves this small look like rounding: try atol={ROUNDING_SPREAD * extra:.0e}"]
+    goes_both_ways = largest_extra < ROUNDING_SPREAD * largest_in_future
+    if is_faint and goes_both_ways:
+        atol = ROUNDING_SPREAD * largest_extra
+        return [f"moves this small look like rounding: try atol={atol:.0e}"]
+
     lines = [] if found.faded.any() else behaviour_lines(found, stack)
-    if 0 < extra < faint and len(stack) > 1:
-        lines.append("the extra moves are faint, but they are real: check one layer at a time")
+    if is_faint and len(stack) > 1:
+        lines.append("the extra moves are faint, and lie in the past: check one layer at a time")
     return lines

@@ -1,8 +1,8 @@
 """Ways to cut a sequence into calls, and the rule that they all give the same outputs."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, product, takewhile
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,15 @@ import numpy as np
 from ..core.intervals import Bools, Floats, Ints, runs
 from ..describe import counted, spans_text
 from .messages import CallFailed
-from .precision import BFLOAT16, sizes_of
+from .precision import FLOAT32, Precision, sizes_of
 
 MOST_CALLS = 256  # after a prefill, unless it is the shortest one
 DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare room suffices
 SMALL_CALLS = (1, 2, 3, 4)  # tokens; every order of three such calls is tried
 RANDOM_SCHEDULES, RANDOM_CALLS = 16, 48  # how many, and the most calls in each
+LONG_CONVERSATIONS = 5  # each takes up to a call for every token
+FEW_TOKENS = 3  # enough to fill a window from one short of it, and to pass it
+NEAR_THE_LIMIT = 3  # times the difference that is allowed; right 16-bit models have reached 1.7
 CLEAR_MOVE = 16  # times rounding: a move this large cannot vanish by chance
 
 
@@ -68,6 +71,32 @@ def mixed_sizes(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
         yield in_pieces(start, longest) + tuple(map(Call, np.diff([start, *ends]).tolist()))
 
 
+def conversations(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
+    """A prompt, single tokens, a second turn in one chunk, and more single tokens.
+
+    From each cut, a few tokens are decoded, and the second turn is all but the rest. In the long
+    ones, the prompt grows from 2 tokens to half of x while the second turn shrinks likewise, and
+    decoding takes what is between. So a window of any size fills during some decoding.
+    """
+
+    def conversation(prompt: int, turn: int, after: int) -> Schedule:
+        decoded = in_pieces(n - prompt - turn - after, 1)
+        return in_pieces(prompt, longest) + decoded + in_pieces(turn, longest) + in_pieces(after, 1)
+
+    for cut in cuts:
+        if (turn := n - cut - 2 * FEW_TOKENS) > 1:
+            yield conversation(cut, turn, after=FEW_TOKENS)
+    sizes = np.geomspace(2, n / 2, LONG_CONVERSATIONS).round().astype(int).tolist()
+    for prompt, turn in zip(sizes, reversed(sizes), strict=True):
+        if prompt + turn + turn // 2 < n:
+            yield conversation(prompt, turn, after=turn // 2)
+
+
+def first_turn(schedule: Schedule) -> Schedule:
+    """Its first call and the single tokens after it: all that chunked=False allows."""
+    return (schedule[0], *takewhile(lambda call: call.tokens + call.drafts == 1, schedule[1:]))
+
+
 def with_drafts(n: int, cuts: Iterable[int], longest: int) -> Iterator[Schedule]:
     """Drafts at each cut, then single tokens; and drafts behind every token, as in speculation."""
     for drafts in (count for count in DRAFTS if count <= longest):
@@ -97,6 +126,7 @@ class Difference:
     position: int
     amount: float
     size: float  # of the reference's output there
+    largest_share: float  # that any output is off by
     part: Any = None  # which of a model's outputs
 
     @property
@@ -106,11 +136,15 @@ class Difference:
         share = f"{100 * self.amount / self.size:.3g}% of its size"
         return f"output {self.position} is off by {self.amount:.1e}, or {share}"
 
-    @property
-    def atol_advice(self) -> list[str]:
-        if not self.amount < BFLOAT16.eps * self.size:
+    def rounding_lines(self, precision: Precision, atol: float | None) -> list[str]:
+        """In 16 bits, right code comes close to the limit, so it may now and then pass it."""
+        is_near = atol is None and self.largest_share < NEAR_THE_LIMIT * precision.recut
+        if not is_near or precision.eps <= FLOAT32.eps:
             return []
-        return ["if a part has less precision than the outputs, as with TF32 matmuls, set atol="]
+        return [
+            f"no output is off by more than {100 * self.largest_share:.3g}%, which in"
+            f" {precision.name} may be rounding: try it in float32"
+        ]
 
     def __str__(self) -> str:
         return f"fed {schedule_text(self.schedule)}: {self.off}"
@@ -121,24 +155,35 @@ def first_difference(
 ) -> Difference | None:
     """The first row that is off by more than atol, or else by that share of its size. Rows that
     only one side has are not compared."""
-    outputs, sizes = np.concatenate(pieces)[: len(right)], sizes_of(right)
-    amounts = np.abs(outputs - right[: len(outputs)]).max(axis=1)
-    wrong = ~(amounts <= (share * sizes[: len(outputs)] if atol is None else atol))
+    outputs = np.concatenate(pieces)[: len(right)]
+    # A feature that never changes, such as a barred token's logit of -3e38, sets no row's size.
+    sizes = sizes_of(np.where(steady_features(right), 0.0, right))[: len(outputs)]
+    right = right[: len(outputs)]
+    amounts = np.abs(outputs - right)
+    shares = (amounts / np.maximum(sizes[:, None], np.abs(right))).max(axis=1)
+    wrong = ~(shares <= share) if atol is None else ~(amounts.max(axis=1) <= atol)
     if not wrong.any():
         return None
     i = int(wrong.argmax())
     calls = int(np.cumsum([len(piece) for piece in pieces]).searchsorted(i + 1)) + 1
-    return Difference(schedule[:calls], i, amounts[i], sizes[i])
+    return Difference(schedule[:calls], i, amounts[i].max(), sizes[i], shares.max())
 
 
-def simplest(differences: Iterable[Difference | None]) -> Difference | None:
+def steady_features(outputs: Floats) -> Bools:
+    """Those that are the same in every row; none, if all are."""
+    steady = np.asarray((outputs == outputs[0]).all(axis=0))
+    return steady & ~steady.all()
+
+
+def simplest(differences: Sequence[Difference]) -> Difference:
     """The one whose schedule has no drafts, the fewest calls, and then the fewest tokens."""
 
     def complexity(found: Difference) -> tuple[bool, int, int]:
         tokens = sum(call.tokens + call.drafts for call in found.schedule)
         return any(call.drafts for call in found.schedule), len(found.schedule), tokens
 
-    return min(filter(None, differences), key=complexity, default=None)
+    largest_share = np.max([found.largest_share for found in differences])
+    return replace(min(differences, key=complexity), largest_share=largest_share)
 
 
 def lost_or_leaked(i: int, cols: Ints, allowed: Bools, moves: Floats, due: Floats) -> list[str]:

@@ -258,7 +258,7 @@ def test_a_torch_kernel_that_writes_to_a_view_leaves_it_as_it_was(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_real_kernels_with_k_from_the_wrong_page_are_caught(dtype):
     order = torch.arange(64).where(torch.arange(64) // 16 != 2, torch.arange(64) - 16)
-    with pytest.raises(AssertionError, match="k is read from the wrong place"):
+    with pytest.raises(AssertionError, match="made from another key's k"):
         bb.assert_kernel(
             lambda q, k, v: sdpa(q, k[:, :, order], v), *arrays(queries=1, dtype=dtype), "full"
         )

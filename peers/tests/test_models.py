@@ -199,7 +199,7 @@ def test_atol_allows_for_matmuls_that_round_by_their_shape_as_tf32_does():
 
     mistral = tiny.stirred(model("mistral", 2))
     mistral.model.norm.register_forward_hook(rounded)
-    with pytest.raises(AssertionError, match="TF32 matmuls, set atol="):
+    with pytest.raises(AssertionError, match="cached decoding differs"):
         bb.assert_model(mistral)
     bb.assert_model(mistral, atol=1e-2)
     with pytest.raises(AssertionError, match="extra past"):

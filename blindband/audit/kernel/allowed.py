@@ -11,7 +11,7 @@ from ...core.layers import Attention, Mask
 from ...core.limits import MAX_MASKED, whole_number
 from ...core.tiled_jacobian import TILE
 from ..inputs import PADDING, places, segment_ids
-from ..length import hidden_layers
+from ..length import refuse_if_too_short
 from .calls import Head, Kernel
 
 RUNS_AT_EACH_END = 2  # of a query's keys, whose edges are tried; a stride makes thousands
@@ -32,9 +32,10 @@ class Allowed:
         self.positions: Ints = ends - box.queries + np.arange(box.queries)  # (batch, queries)
         query_ids = np.take_along_axis(self.ids, np.maximum(self.positions, 0), axis=1)
         self.query_ids: Ints = np.where(self.positions < 0, PADDING, query_ids)
-        if not self.mask:
-            what = "the longest segment" if self.ids.any() else "k"
-            hidden_layers([layer], int(self.places.max()) + 1, what, box.swapped_hint)
+
+    def refuse_if_too_short(self) -> None:
+        what, longest = "the longest segment" if self.ids.any() else "k", int(self.places.max()) + 1
+        refuse_if_too_short([self.layer], longest, what, self.box.swapped_hint)
 
     def _check_fit(self) -> None:
         box, mask = self.box, self.mask
@@ -67,15 +68,12 @@ class Allowed:
     def row(self, head: Head, query: int) -> Bools:
         return self.pairs(head, np.array([query]), np.arange(self.box.n))[0]
 
-    def by_head(self, keys: Ints) -> Iterator[tuple[Head, Bools, Ints]]:
-        """For each head: what all its queries may read of these keys, and how far away each is."""
-        queries = np.arange(self.box.queries)
+    def by_head(self, queries: Ints, keys: Ints) -> Iterator[tuple[Head, Bools]]:
+        """The pairs of each head in turn. Only a Mask's differ within a batch row."""
         for b, h in self.box.every_head:
-            if h == 0:
-                distance = np.abs(np.subtract.outer(self.positions[b], keys, dtype=np.int32))
             if h == 0 or self.mask:
                 allowed = self.pairs((b, h), queries, keys)
-            yield (b, h), allowed, distance
+            yield (b, h), allowed
 
     def tiles(self, queries: Ints) -> Iterator[Ints]:
         """As many queries at a time as can be asked about all the keys near them."""

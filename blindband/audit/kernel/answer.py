@@ -1,5 +1,7 @@
 """Answers that the kernel had no part in: plain attention, or the caller's reference."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ...core.intervals import Floats, Ints
@@ -7,6 +9,8 @@ from ..precision import Precision
 from .allowed import Allowed
 from .calls import Head, Kernel
 from .noise import Sample
+
+PAIRS_A_HEAD = 2**25  # that plain attention scores where inputs= asks for a sample: about a second
 
 
 class Plain:
@@ -36,26 +40,56 @@ class Plain:
         q, k = self.sample.q[b, h, queries], self.sample.k[b, self.allowed.box.key_head(h), keys]
         return self.scale * q.astype(np.float64) @ k.T
 
-    def weights(self, keys: Ints) -> Floats:
-        weights = np.zeros((*self.log_sums.shape, len(keys)), self.output.dtype)
-        for head, pairs, _ in self.allowed.by_head(keys):
-            rows = np.flatnonzero(pairs[self.queries].any(axis=1))
+    def weights(self, keys: Ints, run: int = 1) -> Floats:
+        starts = np.arange(0, len(keys), run)
+        weights = np.zeros((*self.log_sums.shape, len(starts)), self.output.dtype)
+        for head, pairs in self.allowed.by_head(self.queries, keys):
+            rows = np.flatnonzero(pairs.any(axis=1))
             logs = self.scores(head, self.queries[rows], keys) - self.log_sums[head][rows, None]
-            weights[head][rows] = np.exp(np.where(pairs[self.queries[rows]], logs, -np.inf))
+            each = np.exp(np.where(pairs[rows], logs, -np.inf))
+            weights[head][rows] = np.add.reduceat(each, starts, axis=1) if run > 1 else each
         return weights
 
 
 class Reference:
-    """The caller's function in its place, for every query."""
+    """The caller's function in its place."""
 
-    def __init__(self, box: Kernel, sample: Sample) -> None:
+    def __init__(self, box: Kernel, sample: Sample, queries: Ints) -> None:
         self.box = box
         self.sample = sample
-        self.output = box(*sample)
+        self.queries = queries
+        self.output = box(*sample)[:, :, queries]
 
-    def weights(self, keys: Ints) -> Floats:
-        weights = self.box.weights(self.sample.q, self.sample.k, keys)
-        return self.box.finite(weights, "random q and k, and a one-hot v")
+    def weights(self, keys: Ints, run: int = 1) -> Floats:
+        weights = self.box.weights(self.sample.q, self.sample.k, keys, run)
+        return self.box.finite(weights, "random q and k, and a one-hot v")[:, :, self.queries]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The reference's, if there is one, and else plain attention's; for these queries."""
+
+    allowed: Allowed
+    reference: Kernel | None
+    queries: Ints
+
+    @property
+    def name(self) -> str:
+        return "the reference" if self.reference else "softmax(q k^T / sqrt(D)) v"
+
+    def to(self, sample: Sample) -> Plain | Reference:
+        if self.reference:
+            return Reference(self.reference, sample, self.queries)
+        return Plain(self.allowed, sample, self.queries, self.allowed.box.key_width**-0.5)
+
+    def output(self, sample: Sample) -> Floats:
+        return self.to(sample).output
+
+
+def spread_queries(box: Kernel, keys_each: int, fewest: int = 1) -> Ints:
+    """As many queries as plain attention can quickly score, evenly spread, and the last one."""
+    count = min(max(PAIRS_A_HEAD // keys_each, fewest, 1), box.queries)
+    return np.linspace(box.queries - 1, 0, count).round().astype(np.int64)[::-1]
 
 
 def fitting_scale(plain: Plain, precision: Precision) -> float | None:

@@ -76,5 +76,6 @@ def counted_twice(box: Kernel, bias: Bias) -> list[str]:
         return []
     return [
         f"batch row {b}, head {h}: a key is counted twice in rows"
-        f" {spans_text(runs(doubled[b, h]))}, e.g. query {query} reads key {keys[twice][0]} twice"
+        f" {spans_text(runs(doubled[b, h]))}, e.g. {box.query_text(b, query)} reads key"
+        f" {keys[twice][0]} twice"
     ]

@@ -26,7 +26,9 @@ def blame_a_key(
 ) -> list[str]:
     """One of the changed keys that this row depends on, and the likely cause."""
     cause, key = _cause(allowed, row, first_needed(changed, lambda some: breaks(some)[row]))
-    return [f"batch row {row[0]}, head {row[1]}: {cause}, e.g. query {row[2]}{verb.format(key)}"]
+    b, h, query = row
+    example = allowed.box.query_text(b, query) + verb.format(key)
+    return [f"batch row {b}, head {h}: {cause}, e.g. {example}"]
 
 
 def _cause(allowed: Allowed, row: Row, entry: Entry) -> tuple[str, str]:
@@ -40,7 +42,7 @@ def _cause(allowed: Allowed, row: Row, entry: Entry) -> tuple[str, str]:
             expected += f", as head h reads key head h // {allowed.box.group}"
         return cause, f"key {key} of {place}; expected {expected}"
     if allowed.row((b, h), query)[key]:
-        cause = "k is read from the wrong place, or blocks of keys are merged wrongly"
+        cause = "a weight is made from another key's k"
     elif allowed.ids[b, key] == PADDING:
         cause = "leak from padding or a discarded token through k"
     elif allowed.ids[b, key] != allowed.query_ids[b, query]:

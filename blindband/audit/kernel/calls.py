@@ -10,7 +10,7 @@ import numpy as np
 from ...core.arrays import Array, check_supported, finfo, host, like, no_grad
 from ...core.intervals import Bools, Floats, Ints
 from ..inputs import positions_to_try
-from ..messages import attempt, failure
+from ..messages import READS, attempt, failure
 from ..precision import FLOAT16, FLOAT32
 
 KernelFunction = Callable[[Any, Any, Any], Any]
@@ -24,10 +24,6 @@ NO_SET = -1
 
 def first_index(flags: Bools) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))
-
-
-def row_text(row: Row) -> str:
-    return "batch row {}, head {}: query {}".format(*row)
 
 
 class Kernel:
@@ -50,7 +46,16 @@ class Kernel:
         self.eps = max(float(finfo(x).eps) for x in self.arrays)
         self.dtype: Any = np.float64 if self.eps < FLOAT32.eps else np.float32
         self.noise_dtype: Any = np.float16 if self.eps >= FLOAT16.eps else np.float32  # less memory
+        # An audit sets these two from its mask, segments and lengths.
         self.ignored: Bools = np.zeros((self.batch, self.heads, self.queries), dtype=bool)
+        self.first_positions: Ints = np.full(self.batch, self.n - self.queries)  # of each query 0
+
+    def query_text(self, b: int, query: int) -> str:
+        return READS.row_name(query, query + self.first_positions[b])
+
+    def row_text(self, row: Row) -> str:
+        b, h, query = row
+        return f"batch row {b}, head {h}: {self.query_text(b, query)}"
 
     def key_head(self, h: int) -> int:
         return h // self.group
@@ -58,9 +63,10 @@ class Kernel:
     def keys_to_try(self, inputs: Iterable[int] | None) -> Ints:
         return positions_to_try(inputs, self.n, self.batch * self.heads * self.queries, MAX_WEIGHTS)
 
-    def blocks(self, keys: Ints) -> Iterator[Ints]:
-        """As many keys at a time as one call can read."""
-        return (keys[start : start + self.width] for start in range(0, len(keys), self.width))
+    def blocks(self, keys: Ints, run: int = 1) -> Iterator[Ints]:
+        """As many keys at a time as one call can read, in runs of this many to a feature."""
+        step = self.width * run
+        return (keys[start : start + step] for start in range(0, len(keys), step))
 
     def call(self, q: Array, k: Array, v: Array) -> Floats:
         """The output for these very arrays, with 0 for the queries that are ignored."""
@@ -85,7 +91,7 @@ class Kernel:
 
     def non_finite(self, output: Floats) -> list[str]:
         rows = np.asarray(~np.isfinite(output).all(axis=3))
-        return [f"{row_text(first_index(rows))} is NaN or infinite"] if rows.any() else []
+        return [f"{self.row_text(first_index(rows))} is NaN or infinite"] if rows.any() else []
 
     def finite(self, output: Floats, inputs: str) -> Floats:
         """NaN from finite inputs is a kernel's fault. From a reference, it leaves no answer."""
@@ -95,17 +101,18 @@ class Kernel:
         title = f"{self.name} returns NaN or infinity for {inputs}"
         if self.is_reference:
             raise ValueError(f"{title}: {lines[0]}")
-        raise failure([title, *lines, "if that query is padding, say so with segments="])
+        raise failure([title, *lines])
 
     def shares(self, q: Any, k: Any, sets: Ints) -> Floats:
         """Feature c of the output is the weight on all the keys whose set is c."""
         return self(q, k, sets[..., None] == np.arange(self.width))
 
-    def weights(self, q: Any, k: Any, keys: Ints) -> Floats:
-        """(batch, heads, queries, keys), for one block of keys."""
+    def weights(self, q: Any, k: Any, keys: Ints, run: int = 1) -> Floats:
+        """(batch, heads, queries, runs): the weight on each run of one block's keys."""
+        features = np.arange(len(keys)) // run
         v = np.zeros((self.n, self.width), self.noise_dtype)
-        v[keys, np.arange(len(keys))] = 1
-        return self(q, k, v)[..., : len(keys)]
+        v[keys, features] = 1
+        return self(q, k, v)[..., : features[-1] + 1]
 
 
 def _check_shapes(q: Array, k: Array, v: Array) -> None:
@@ -120,7 +127,8 @@ def _check_shapes(q: Array, k: Array, v: Array) -> None:
     if k.shape[:3] != v.shape[:3] or len(q) != len(k):
         raise ValueError(f"{shapes}: all share a batch, and k and v their heads and positions")
     if queries > n:
-        raise ValueError(f"{shapes}: there are more queries than keys{SWAPPED}")
+        hint = SWAPPED if heads <= key_heads else ""
+        raise ValueError(f"{shapes}: there are more queries than keys{hint}")
     if heads % key_heads:
         hint = SWAPPED if key_heads > min(heads, n) else ""
         raise ValueError(f"{shapes}: the key heads do not divide the query heads{hint}")

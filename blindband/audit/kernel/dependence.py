@@ -11,7 +11,7 @@ from ..precision import ROUNDINGS, shares_off
 from .allowed import Allowed
 from .bias import Bias, counted_twice
 from .blame import blame_a_key, first_needed
-from .calls import NO_SET, Kernel, Row, first_index, row_text
+from .calls import NO_SET, Kernel, Row, first_index
 from .noise import LOUD, Sample, shifted
 
 OVER_ANY_SINK = 15  # a score beside which a sink logit has no weight, yet exp fits in float32
@@ -42,19 +42,24 @@ class Dependence:
         return shares_off(self.box(q, k, v), self.output) > 2 * ROUNDINGS * eps
 
     def foreign_values(self) -> list[str]:
-        """A row has no weight at all on the v of another batch row or key head."""
+        """A row has no weight at all on the v of another batch row or key head.
+
+        Those are numbered, and put in two sets for each bit of their number: where it is 0, and
+        where it is 1. So for any two, some set holds the one and not the other.
+        """
         box = self.box
-        slots = np.arange(box.batch * box.key_heads).reshape(box.batch, box.key_heads, 1)
-        for start in range(0, slots.size, box.width):
-            foreign = box.shares(0.0, 0.0, slots - start) != 0
-            for b, h in box.every_head:
-                foreign[b, h] &= np.arange(box.width) != slots[b, box.key_head(h)] - start
-            foreign = foreign[..., : slots.size - start]
+        numbers = np.arange(box.batch * box.key_heads).reshape(box.batch, box.key_heads, 1, 1)
+        bits = (numbers >> np.arange(numbers.size.bit_length())) % 2 == 1
+        members = np.concatenate([~bits, bits], axis=3)  # (batch, key heads, 1, sets)
+        for sets in box.blocks(np.arange(members.shape[3])):
+            v = np.zeros((*numbers.shape[:3], box.width), dtype=bool)  # a set to a feature
+            v[..., : len(sets)] = members[..., sets]
+            foreign = (box(0.0, 0.0, v) != 0) & ~v.repeat(box.group, axis=1)
+            foreign = foreign[..., : len(sets)]
             if foreign.any():
-                slot = foreign.any(axis=(0, 1, 2)).argmax()
-                keys = np.broadcast_to(slots == start + slot, box.keys_shape)
-                row = first_index(foreign[..., slot])
-                return blame_a_key(self.allowed, row, keys, self._reading, " reads {}")
+                b, h, query, feature = first_index(foreign)
+                keys = np.broadcast_to(v[..., feature], box.keys_shape)
+                return blame_a_key(self.allowed, (b, h, query), keys, self._reading, " reads {}")
         return []
 
     def _reading(self, keys: Bools) -> Bools:
@@ -88,8 +93,8 @@ class Dependence:
             return []
         b, h, query = row
         return [
-            f"batch row {b}, head {h}: a key's k is not read, e.g. query {query}'s weight on key"
-            f" {key} does not move with it"
+            f"batch row {b}, head {h}: a key's k is not read, e.g."
+            f" {self.box.query_text(b, query)} gives key {key} the same weight whatever its k"
         ]
 
     def misplaced_keys(self) -> list[str]:
@@ -113,7 +118,7 @@ class Dependence:
 
         if not (rows := lost(changed)).any():
             return []
-        verb = "'s weights on other keys change their ratios with {}"
+        verb = " gives other keys weights whose ratios change with {}"
         return blame_a_key(self.allowed, first_index(rows), changed, lost, verb)
 
     def masked_keys(self, suspect: Row | None) -> list[str]:
@@ -142,7 +147,7 @@ class Dependence:
 
         if not (rows := moved(masked) & tried).any():
             return []
-        verb = " moves with {}, though it gives that key no weight, so check the denominator"
+        verb = " moves with {}, though it gives that key no weight"
         return blame_a_key(self.allowed, first_index(rows), masked, moved, verb)
 
     def masked_values(self) -> list[str]:
@@ -154,10 +159,8 @@ class Dependence:
         for leak, louder in (("future leak", future), ("leak from masked positions", masked)):
             loud = np.where(louder[..., None], VERY_LOUD * v, v)
             if louder.any() and (rows := self._moved(q, k, loud, self.box.eps) & tried).any():
-                return [
-                    f"{leak} through v: in {row_text(first_index(rows))} moves with the size of"
-                    " values that it does not read, as when v is quantised with a shared scale"
-                ]
+                place = self.box.row_text(first_index(rows))
+                return [f"{leak} through v: in {place} moves with values that it does not read"]
         return []
 
     def foreign_queries(self) -> list[str]:
@@ -175,13 +178,14 @@ class Dependence:
             return []
         b, h, query = row = first_index(rows)
         other_row, other_head, other = first_needed(changed, lambda some: moved(some)[row])
+        source = self.box.query_text(other_row, other)
         if (other_row, other_head) != (b, h):
             cause = "wrong query head" if other_row == b else "wrong batch row"
-            source = f"query {other} of batch row {other_row}, head {other_head}"
+            source += f" of batch row {other_row}, head {other_head}"
         else:
             cause = "future leak through q" if other > query else "leak from another query"
-            source = f"query {other}"
-        return [f"batch row {b}, head {h}: {cause}, e.g. query {query} moves with {source}"]
+        example = f"{self.box.query_text(b, query)} moves with {source}"
+        return [f"batch row {b}, head {h}: {cause}, e.g. {example}"]
 
 
 CAUSES: tuple[Callable[[Dependence], list[str]], ...] = (  # the plainest first

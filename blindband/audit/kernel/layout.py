@@ -6,11 +6,12 @@ from ...core.arrays import host, lent, like
 from ...core.intervals import Bools, Floats
 from ..precision import ROUNDINGS, Precision, shares_off
 from .allowed import Allowed
-from .calls import Kernel, first_index, row_text
+from .calls import Kernel, first_index
+from .comparison import OWN
 from .noise import Sample, root_mean_square
 
-OWN = "your own arrays"
-MOST_SLACK = 0.5  # of an output's size; misread memory changes all of it
+# Of an output's size: misread memory changes all of it. Less is left to the comparison of values.
+MOST_SLACK = 0.5
 
 
 def _spoilt(x: Floats) -> Bools:
@@ -23,7 +24,7 @@ def reads_nan(allowed: Allowed) -> bool:
     q, k, v = (_spoilt(host(x)) for x in box.arrays)
     keys = k | v
     for block in box.blocks(np.flatnonzero(keys.any(axis=(0, 1)))):
-        for (b, h), pairs, _ in allowed.by_head(block):
+        for (b, h), pairs in allowed.by_head(np.arange(box.queries), block):
             if (pairs & keys[b, box.key_head(h), block]).any():
                 return True
     return bool((q & ~box.ignored).any())
@@ -34,7 +35,7 @@ def finite_values(box: Kernel) -> Sample:
     return Sample(*(np.where(_spoilt(x)[..., None], 0, x) for x in map(host, box.arrays)))
 
 
-def _output_as_given(box: Kernel) -> Floats:
+def output_as_given(box: Kernel) -> Floats:
     before = [host(x).copy() for x in box.arrays]
     try:
         return box.call(*map(lent, box.arrays))
@@ -44,8 +45,8 @@ def _output_as_given(box: Kernel) -> Floats:
                 lent(x)[...] = like(x, saved)
 
 
-def layout_faults(box: Kernel, values: Sample, precision: Precision) -> list[str]:
-    own = _output_as_given(box)
+def layout_faults(box: Kernel, values: Sample, own: Floats, precision: Precision) -> list[str]:
+    """Whether `own`, the output for the arrays as given, is the output for fresh copies too."""
     # Another layout may take another order of sums, and large scores magnify that.
     scores = max(1.0, root_mean_square(values.q) * root_mean_square(values.k))
     slack = min(2 * ROUNDINGS * precision.eps * scores, MOST_SLACK)
@@ -53,12 +54,9 @@ def layout_faults(box: Kernel, values: Sample, precision: Precision) -> list[str
     if not wrong.any():
         return []
     row = first_index(wrong)
-    if _spoilt(own)[row] and any(_spoilt(host(x)).any() for x in box.arrays):
-        return [
-            f"NaN or infinity leaks from padding or masked positions, e.g. into {row_text(row)}."
-            " A weight of 0 does not remove it"
-        ]
+    place = box.row_text(row)
+    if any(_spoilt(host(x)).any() for x in box.arrays) and _spoilt(own)[row]:
+        return [f"NaN or infinity leaks from padding or masked positions, e.g. into {place}"]
     return [
-        f"{row_text(row)} has one output for your arrays and another for fresh copies of them, as"
-        " when a kernel ignores the strides of a view"
+        f"{place} has one output for your arrays, with their strides, and another for fresh copies"
     ]

@@ -52,7 +52,7 @@ def jiggled(sample: Sample, eps: float, rng: np.random.Generator) -> Sample:
     """k and v as rounding might leave them: off in each number, and in each key's score as one."""
 
     def errors(*shape: int) -> Floats:
-        return 1 + eps * rng.standard_normal(shape, np.float32).astype(np.float64)
+        return 1 + eps * rng.standard_normal(shape, np.float32)
 
     q, k, v = sample
     return Sample(q, k * errors(*k.shape) * errors(*k.shape[:3], 1), v * errors(*v.shape))

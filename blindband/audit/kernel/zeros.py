@@ -42,10 +42,10 @@ class Zeros:
                 " far edge is unchecked: try the kernel without the bias too"
             )
         if largest := self.largest_extra.max():
-            b, h, query = first_index(self.largest_extra == largest)
+            place = self.allowed.box.row_text(first_index(self.largest_extra == largest))
             caveats.append(
-                f"masked keys get weights of up to {largest:.1e}, e.g. in batch row {b}, head {h},"
-                f" query {query}. That could be rounding, or a leak: check that the mask adds -inf"
+                f"masked keys get weights of up to {largest:.1e}, e.g. in {place}. That could be"
+                " rounding, or a leak"
             )
         return caveats
 

@@ -13,16 +13,25 @@ from ...core.stacks import check_context
 from ...read.config import read_config
 from ...read.text import StackLike, layers_of
 from ...read.unknown_family import DECODER_CLASS
-from ..messages import CallFailed, failure
+from ..messages import CallFailed, failure, held_back
 from ..precision import FLOAT32, check_atol
-from ..schedules import Difference, in_pieces, prefill_then
+from ..schedules import (
+    Difference,
+    Schedule,
+    conversations,
+    first_turn,
+    in_pieces,
+    prefill_then,
+    simplest,
+)
 from .generate import LAST_TOKENS, SHORT_PREFILL, Generation
 from .harness import Harness, NoCache
 from .layerwise import Block, LayerAudit
-from .positions import length_to_try, rope_lines
+from .positions import length_to_try, refuse_a_short_run, rope_lines
 
 CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
 CHUNKS_MAY_ERR = 32  # times as much as single tokens did
+ONLY_SINGLE_TOKENS = "Single tokens are right; to check only those, pass chunked=False"
 
 
 def assert_model(
@@ -55,11 +64,17 @@ def assert_model(
                 raise ValueError(f"the model has {depth} layers, the stack {len(layers)}")
             masks = _blocks(reading.masks, depth) if reading else None
             audit = LayerAudit(harness, _blocks(layers, depth), masks, atol)
-            lines = audit.reach_faults() or _cache_faults(audit, layers, chunked)
+            lines = audit.reach_faults()
+            refusals: list[ValueError] = []
+            with held_back(refusals):
+                lines = lines or _cache_faults(audit, layers, chunked)
         generation = Generation(harness, atol)
         lines = lines or generation.faults()
     if lines:
         raise failure(lines)
+    if refusals:
+        raise refusals[0]
+    refuse_a_short_run(model.config, layers, n)
 
     notes = [f"{x}, in layers {sorted(where)}" if where else x for x, where in audit.notes.items()]
     if (precision := harness.precision).eps > FLOAT32.eps and atol is None:
@@ -126,33 +141,40 @@ def _blocks(stack: Sequence[Layer], depth: int) -> list[Block]:
 
 def _cache_faults(audit: LayerAudit, stack: Sequence[Layer], chunked: bool) -> list[str]:
     """Cut where the cache is nearly empty, about to fill up, and past full."""
-    n = audit.n
-    filling = max(layer.extent or 0 for layer in stack) or n // 3
+    n, precision = audit.n, audit.harness.precision
+    filling = max((x.extent for x in stack if x.extent and x.extent < n), default=n // 3)
     cuts = sorted({SHORT_PREFILL, max(filling - 1, SHORT_PREFILL), n - LAST_TOKENS})
-    precision = audit.harness.precision
+    talks = list(conversations(n, cuts, longest=n))
+    decoding = prefill_then(n, cuts, 1, longest=n)
+    if not chunked:
+        decoding += map(first_turn, talks)
     try:
-        if found := audit.difference(prefill_then(n, cuts, 1, longest=n), precision.recut):
-            return _cache_lines(audit, found, "cached decoding")
+        found = audit.differences(decoding, precision.recut)
     except NoCache:
         audit.notes["the model returns no cache, so decoding was not checked"] = set()
         return []
-    if not chunked:
-        return []
+    if not found and chunked:
+        found = _with_chunks(audit, [*prefill_then(n, cuts, n, longest=n), *talks])
 
-    skip = "Single tokens are right; to check only those, pass chunked=False"
-    # A lost state may be a small part of the output, so allow little more than decoding needed.
+    if in_decoding := [x for x in found if x.schedule == first_turn(x.schedule)]:
+        return _cache_lines(audit, simplest(in_decoding), "cached decoding")
+    if found:
+        what = "a call of several tokens on top of a cache"
+        return [*_cache_lines(audit, simplest(found), what), ONLY_SINGLE_TOKENS]
+    return []
+
+
+def _with_chunks(audit: LayerAudit, schedules: list[Schedule]) -> list[Difference]:
+    """A lost state may be a small part of the output, so allow little more than decoding needed."""
+    precision = audit.harness.precision
     share = min(precision.recut, CHUNKS_MAY_ERR * max(audit.decoding_error(), precision.eps))
     try:
-        schedules = [*prefill_then(n, cuts, n, longest=n), in_pieces(n, CHUNK_TOKENS)]
-        found = audit.difference(schedules, share)
+        return audit.differences([*schedules, in_pieces(audit.n, CHUNK_TOKENS)], share)
     except CallFailed as error:
-        raise ValueError(f"{error}. {skip}") from error.__cause__
-    if not found:
-        return []
-    return [*_cache_lines(audit, found, "a call of several tokens on top of a cache"), skip]
+        raise ValueError(f"{error}. {ONLY_SINGLE_TOKENS}") from error.__cause__
 
 
 def _cache_lines(audit: LayerAudit, found: Difference, what: str) -> list[str]:
     title = f"{audit.name(found.part)}: {what} differs from one prefill, whose reach is right"
-    rope = rope_lines(audit.harness.model.config, audit.n)
-    return [title, str(found), *audit.cause(found), *rope, *found.atol_advice]
+    cause = audit.cause(found) or found.rounding_lines(audit.harness.precision, audit.atol)
+    return [title, str(found), *cause, *rope_lines(audit.harness.model.config, audit.n)]

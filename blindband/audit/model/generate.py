@@ -6,6 +6,7 @@ Nothing here is hooked or fed, so the model makes its own masks, positions and c
 import sys
 import warnings
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,9 @@ from ..schedules import Call, Difference, first_difference
 from .harness import Harness
 
 SHORT_PREFILL, LAST_TOKENS = 2, 3
-GREEDY_TO_THE_END = {  # whatever the model's generation_config says
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "eos_token_id": None,
-    "stop_strings": None,
-    "max_time": None,
+CACHES_TRIED = ("default", "static")
+DEFAULT_CACHE = (None, "dynamic", "hybrid")  # its names in a generation config
+GREEDY_TO_THE_END = {  # on top of a clean generation config, which has no token that ends it
     "use_cache": True,
     "disable_compile": True,
     "output_logits": True,
@@ -45,7 +42,7 @@ class Generation:
         if not self.model.can_generate():
             self.notes.append("the model has no head, so generate and padding were not checked")
             return []
-        for cache in ("default", "static"):
+        for cache in CACHES_TRIED:
             try:
                 if lines := self._against_one_pass(cache):
                     return lines
@@ -55,21 +52,28 @@ class Generation:
             self._pad_a_row()
         except CallFailed as error:
             self.notes.append(f"{error}, so a padded batch was not checked")
+        own = self.model.generation_config.cache_implementation
+        if own not in (*CACHES_TRIED, *DEFAULT_CACHE):
+            self.notes.append(f"the model's own cache_implementation, {own!r}, was not tried")
         return []
 
-    def _against_one_pass(self, cache: str) -> list[str]:
+    @cached_property
+    def one_pass(self) -> Floats:
+        """The logits for the tokens that `generate` is made to give."""
         ids = self._tensor(self.tokens[None, :-1])
-        once = attempt("the model", self.model, input_ids=ids, use_cache=False, return_dict=True)
+        out = attempt("the model", self.model, input_ids=ids, use_cache=False, return_dict=True)
+        return host(out.logits[0])
+
+    def _against_one_pass(self, cache: str) -> list[str]:
         for prompt in (SHORT_PREFILL, len(self.tokens) - LAST_TOKENS):
+            right = self.one_pass[prompt - 1 :]
             steps = self._steps(self.tokens[None], prompt, cache=cache)
-            if found := self._difference(steps, host(once.logits[0, prompt - 1 :]), prompt):
+            if found := self._difference(steps, right, prompt):
                 return [
                     f"generate, with the {cache} cache, gives other logits than one pass over its"
                     " result",
                     f"after a prompt of {prompt} tokens, {found.off}",
-                    "each layer and the default cache are right when fed by hand, so check the"
-                    " masks and positions under generate",
-                    *found.atol_advice,
+                    *found.rounding_lines(self.harness.precision, self.atol),
                 ]
         return []
 
@@ -83,7 +87,8 @@ class Generation:
         if found := self._difference(padded, alone, width - pads):
             title = "under generate, a left-padded row in a batch gives other logits than alone"
             place = f"after {pads} pads and a prompt of {width - pads} tokens, {found.off}"
-            self.notes.append(paragraph([title, place, "some families take no padding or batch"]))
+            rounding = found.rounding_lines(self.harness.precision, self.atol)
+            self.notes.append(paragraph([title, place, *rounding]))
 
     def _tensor(self, values: Ints) -> Any:
         return sys.modules["torch"].tensor(values, device=self.harness.device)
@@ -102,8 +107,10 @@ class Generation:
 
         attributes, count = dict(vars(self.model)), rows.shape[1] - prompt
         try:
+            # generate fills in whatever it is not told from here, such as beams or a penalty.
+            self.model.generation_config = type(self.model.generation_config)()
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about the model's own settings for sampling
+                warnings.simplefilter("ignore")  # transformers' own, about our call
                 out = attempt(
                     "generate",
                     self.model.generate,
@@ -114,7 +121,7 @@ class Generation:
                     cache_implementation=None if cache == "default" else cache,
                     **GREEDY_TO_THE_END,
                 )
-        finally:  # generate keeps a static cache, or its length, on the model
+        finally:  # generate also keeps a static cache, or its length, on the model
             vars(self.model).clear()
             vars(self.model).update(attributes)
         if len(out.logits) < count:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ...core.arrays import Array, finfo, host, is_from, like
-from ...core.intervals import Floats, Ints
+from ...core.intervals import Bools, Floats, Ints
 from ..messages import CallFailed, attempt
 from ..precision import FLOAT32, precision_with
-from ..schedules import Call
+from ..schedules import Call, steady_features
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
@@ -49,6 +49,7 @@ class Harness:
         self.fed: Sequence[Floats] | None = None
         self.kept: Outputs = {}
         self.axes: dict[Any, int] = {}  # where each part has its positions
+        self.barred: Bools | None = None  # the tokens that the model never gives
 
         calls, eps = self._trace()
         self.precision = precision_with(eps)
@@ -140,14 +141,17 @@ class Harness:
         self.kept = {}
         out = self._call(inputs.tokens, **options)
         final = next((out[x] for x in ("logits", "last_hidden_state") if x in out), out[0])
-        self.kept[FINAL] = _pooled(self._by_position(FINAL, final))
+        logits = self._by_position(FINAL, final)
+        if self.barred is None:  # the first pass is over all n positions
+            self.barred = steady_features(logits)
+        logits[self.barred | np.isneginf(logits)] = 0
+        self.kept[FINAL] = _pooled(logits)
         return self.kept, out
 
 
 def _pooled(logits: Floats) -> Floats:
-    """The means of neighbouring features. A token that the model never gives counts as 0."""
+    """The means of neighbouring features."""
     size = 1 + logits.shape[1] // KEPT_FEATURES
-    logits[np.isneginf(logits)] = 0
     return np.add.reduceat(logits, range(0, logits.shape[1], size), axis=1) / size
 
 

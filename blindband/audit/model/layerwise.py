@@ -15,7 +15,7 @@ from ...core.layers import Layer
 from ...describe import stack_text
 from .. import schedules
 from ..fading import SHRINK, compare
-from ..messages import behaviour_lines, fault_lines
+from ..messages import CallFailed, behaviour_lines, fault_lines
 from ..pairs import Expected, Found, expected_pairs
 from ..precision import check_repeats, shares_off
 from ..schedules import Call, Difference, Schedule, call_by_call, first_difference, prefill_then
@@ -192,17 +192,24 @@ class LayerAudit:
         decoded = self.run(self.inputs, schedule).items()
         return max(shares_off(x, self.base[part][: len(x)]).max() for part, x in decoded)
 
-    def difference(self, ways: Iterable[Schedule], share: float) -> Difference | None:
-        """Of each schedule's first wrong part, the simplest."""
+    def differences(self, ways: Iterable[Schedule], share: float) -> list[Difference]:
+        """Each schedule's first wrong part. If there is none, any error of the model is raised."""
+        errors = []
         differences = []
         for way in dict.fromkeys(ways):
-            calls = call_by_call(partial(self.harness.advance, self.inputs), way)
+            try:
+                calls = call_by_call(partial(self.harness.advance, self.inputs), way)
+            except CallFailed as error:
+                errors.append(error)
+                continue
             for part, right in self.base.items():
                 pieces = [x[part] for x in calls]
                 if found := first_difference(way, pieces, right, share, self.atol):
                     differences.append(replace(found, part=part))
                     break
-        return schedules.simplest(differences)
+        if errors and not differences:
+            raise errors[0]
+        return differences
 
     def cause(self, found: Difference) -> list[str]:
         """Which inputs a layer's first wrong output has lost or gained under that schedule."""

@@ -17,18 +17,22 @@ SPARE_ROWS = 2  # that OPT's and BART's tables of positions have before position
 
 def length_to_try(model: Any, stack: Sequence[Layer], n: int | None) -> int:
     """Enough to pass every window, and to wrap a ring buffer if that is cheap."""
-    enough, widest = enough_to_pass(stack)
     most = _table_length(model)
     if n is None:
-        n = max(USUAL_N, enough + MOST_PAST_THE_WINDOW)
-        if n > MOST_UNASKED_N:
-            raise ValueError(_advice_to_shrink(model.config, stack, enough, widest))
-        n = max(enough, min(n, most or n))
-    elif whole_number("n", n, FEWEST_N, MOST_N) < enough:
-        raise ValueError(_advice_to_shrink(model.config, stack, enough, widest))
+        wanted = max(USUAL_N, enough_to_pass(stack)[0] + MOST_PAST_THE_WINDOW)
+        wanted = wanted if wanted <= MOST_UNASKED_N else USUAL_N  # and it is refused at the end
+        return min(wanted, most or wanted)
+    n = whole_number("n", n, FEWEST_N, MOST_N)
     if most and n > most:  # trying it would end the process's use of a GPU
         raise ValueError(f"n is {n}, but the model has only {most} positions")
-    return int(n)
+    return n
+
+
+def refuse_a_short_run(config: Any, stack: Sequence[Layer], n: int) -> None:
+    """Too few positions to pass the widest window can show a fault, but not that there is none."""
+    enough, widest = enough_to_pass(stack)
+    if n < enough:
+        raise ValueError(_advice_to_shrink(config, stack, enough, widest))
 
 
 def _table_length(model: Any) -> int | None:
@@ -74,7 +78,7 @@ def rope_lines(config: Any, n: int) -> list[str]:
         if n >= length:  # at the length itself, it keeps the angles of any longer pass before
             return [
                 f"the model's RoPE is {kind}: past {length} positions its angles depend on the"
-                " length so far, and cached keys keep the old ones. That is by design; pass"
+                " length so far, and cached keys keep the old ones. To check without that, pass"
                 f" n={length - 1} or less"
             ]
     return []

@@ -16,8 +16,9 @@ from ...describe import counted, stack_text
 from ...read.text import StackLike, layers_of
 from .. import schedules
 from ..blackbox import BlackBox, Function
+from ..inputs import non_finite_rows
 from ..length import enough_to_pass
-from ..messages import CallFailed, attempt, failure
+from ..messages import CallFailed, attempt, failure, held_back
 from ..precision import check_atol, precision_between
 from ..reach import check_reach
 from ..schedules import Difference, Schedule, first_difference, in_pieces, schedule_text, simplest
@@ -55,21 +56,22 @@ def assert_stream(
         raise ValueError("reference must be a function of the whole sequence")
     layers = [] if stack is None else layers_of(stack)
     check_context(layers, stream.n)
-    enough, widest = enough_to_pass(layers)
-    if widest and stream.n < enough:
-        raise ValueError(
-            f"x is too short: {stream.n} positions do not pass {stack_text([widest])}, so nothing"
-            f" is evicted. Use {enough} or more"
-        )
 
     with no_grad(x):
         audit = StreamAudit(stream, layers, atol, chunked)
         audit.check_fresh_starts()
+        refusals: list[ValueError] = []
         if layers:
-            audit.check_reach()
-        audit.check_schedules()
+            with held_back(refusals):
+                audit.check_reach()
+        with held_back(refusals):
+            audit.check_schedules()
         if reference:
-            audit.check_against(reference)
+            with held_back(refusals):
+                audit.check_against(reference)
+    _refuse_a_poor_x(stream, layers)
+    if refusals:
+        raise refusals[0]
     if not (audit.schedules or reference):
         audit.caveats.append(
             "there is only one way to cut x into calls, so none was compared: pass reference=, a"
@@ -81,11 +83,15 @@ def assert_stream(
         warnings.warn(caveat, stacklevel=2)
 
 
-def _with_size_hint(error: CallFailed) -> ValueError:
-    return ValueError(
-        f"{error}. If only single tokens may follow the prompt, pass chunked=False; if a call may"
-        " take only so many tokens, longest=; if only whole chunks, multiple_of="
-    )
+def _refuse_a_poor_x(stream: Stream, stack: Sequence[Layer]) -> None:
+    if (stream.tokens[: stream.n] == stream.tokens[0]).all():
+        raise ValueError("x is the same at every position, so a lost token could not show")
+    enough, widest = enough_to_pass(stack)
+    if widest and stream.n < enough:
+        raise ValueError(
+            f"x is too short: {stream.n} positions do not pass {stack_text([widest])}, so nothing"
+            f" is evicted. Use {enough} or more"
+        )
 
 
 class StreamAudit:
@@ -100,23 +106,20 @@ class StreamAudit:
         self.caveats: list[str] = []
         size = "a token" if stream.unit == 1 else f"{stream.unit} tokens"
         self.fed = "fed in one call" if len(stream.baseline) == 1 else f"fed {size} at a time"
-        self.eviction_advice = (
-            "if the cache is meant to evict only after each call, so that the cut matters, pass"
-            f" longest={stream.unit} and reference="
-        )
 
         try:
             self.right = self._run_baseline()
         except CallFailed as error:
-            raise _with_size_hint(error) from error.__cause__
+            raise ValueError(f"{error}{stream.advice_on_longest()}") from error.__cause__
         if len(self.right) < 2 or (stack and len(self.right) != stream.n):
             needed = f"an array of length {stream.n}, as a stack is given" if stack else "2 or more"
             raise ValueError(
                 f"{self.fed}, step returns {counted(len(self.right), 'row')} for {stream.n} tokens."
                 f" It must return {needed}, with positions on axis 0 and no batch"
             )
-        if not np.isfinite(self.right).all():
-            raise ValueError("step returned NaN or infinity for x as it is")
+        if (spoilt := non_finite_rows(self.right)).any():
+            place = f"{self.fed}, output {spoilt.argmax()} is NaN or infinite"
+            raise failure(["step returns NaN or infinity for a finite x", place])
         self.precision = precision_between(stream.template, self.right)
         self.share = self.precision.recut  # of an output's size, that rounding may change
 
@@ -178,36 +181,34 @@ class StreamAudit:
                 f"the reach was checked for {len(cols)} of {stream.n:,} inputs: for all of them,"
                 " use a shorter x, or assert_reach"
             )
-        advice = self.eviction_advice if in_one_call else ""
-        self.caveats += check_reach(box, cols, self.stack, f"step, {self.fed},", advice)
+        self.caveats += check_reach(box, cols, self.stack, f"step, {self.fed},")
 
     def check_schedules(self) -> None:
-        stream, differences, errors, counts = self.stream, [], [], []
+        stream = self.stream
+        differences, counts, errors = [], [], {}
         for schedule in self.schedules:
             try:
                 pieces = stream.pieces(schedule, stream.tokens)
             except CallFailed as error:  # a difference under another schedule would say more
-                errors.append(error)
+                errors[schedule] = error
                 continue
-            found = first_difference(schedule, pieces, self.right, self.share, self.atol)
-            differences.append(found)
+            if found := first_difference(schedule, pieces, self.right, self.share, self.atol):
+                differences.append(found)
             rows = sum(map(len, pieces))
             if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right):
                 counts.append(
                     f"fed {schedule_text(schedule)}, step returns {counted(rows, 'row')} in all,"
                     f" but {len(self.right)} when {self.fed}"
                 )
-        if found := simplest(differences):
-            lines = [f"step gives other outputs than when x is {self.fed}", str(found), *counts[:1]]
-            if self.stack and np.isfinite(found.amount):
-                with suppress(ValueError):  # the difference stands, though its cause is not found
-                    lines += self._cause(found)
-            is_bounded = any(layer.extent for layer in self.stack)
-            if not self.stack or (is_bounded and len(stream.baseline) > 1):  # else it is ruled out
-                lines.append(self.eviction_advice)
-            raise failure(lines + found.atol_advice)
+        if differences:
+            found = simplest(differences)
+            title = f"step gives other outputs than when x is {self.fed}"
+            cause = self._cause(found) or found.rounding_lines(self.precision, self.atol)
+            raise failure([title, str(found), *counts[:1], *cause])
         if errors:
-            raise _with_size_hint(errors[0]) from errors[0].__cause__
+            first = next(iter(errors.values()))
+            advice = stream.advice_on_sizes(self.schedules, raised=errors.keys())
+            raise ValueError(f"{first}{advice}") from first.__cause__
         self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
 
     def check_against(self, reference: Function) -> None:
@@ -219,7 +220,7 @@ class StreamAudit:
         share = max(self.share, precision_between(stream.template, theirs).recut)
         title = "step gives other outputs than the reference"
         if found := first_difference(stream.baseline, [ours], theirs, share, self.atol):
-            raise failure([title, f"{self.fed}, {found.off}", *found.atol_advice])
+            raise failure([title, f"{self.fed}, {found.off}"])
         counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
         if len(ours) > len(theirs):
             raise failure([title, counts])
@@ -228,6 +229,12 @@ class StreamAudit:
 
     def _cause(self, found: Difference) -> list[str]:
         """Which inputs the first wrong output has lost or gained under that schedule."""
+        if self.stack and np.isfinite(found.amount):
+            with suppress(ValueError):  # the difference stands, though its cause is not found
+                return self._changes_of_reach(found)
+        return []
+
+    def _changes_of_reach(self, found: Difference) -> list[str]:
         stream, i = self.stream, found.position
         reach = support(self.stack, stream.n, i)
         edges = np.add.outer([*reach[0], *reach[-1]], (-1, 0, 1))
@@ -246,4 +253,4 @@ class StreamAudit:
         lines = schedules.lost_or_leaked(i, cols, holds(reach, cols), seen, due)
         if moves(found.schedule, drafts).any():
             lines.insert(0, f"leaked: output {i} moves with a draft that was trimmed")
-        return lines or [f"the reach of output {i} is right, so a value is wrong"]
+        return lines

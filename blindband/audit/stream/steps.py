@@ -1,6 +1,7 @@
 """Calling a step function, and choosing the ways to cut its sequence into calls."""
 
-from collections.abc import Callable, Sequence, Sized
+import math
+from collections.abc import Callable, Collection, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...core.layers import Layer
 from ...core.limits import whole_number
 from .. import schedules
 from ..inputs import Replacer, Values, as_rows, sequence_values
-from ..messages import attempt
+from ..messages import CallFailed, attempt
 from ..schedules import DRAFTS, Call, Schedule, call_by_call, in_pieces, prefill_then
 
 Step = Callable[[Any, Any], tuple[Array, Any]]
@@ -31,8 +32,6 @@ class Stream:
         if not callable(step) or not (trim is None or callable(trim)):
             raise ValueError("step(chunk, state) and trim(state, count) must be functions")
         values = sequence_values(x)
-        if (values == values[0]).all():
-            raise ValueError("x is the same at every position, so a lost token could not show")
         self.step = step
         self.trim = trim
         self.template = x if hasattr(x, "dtype") else values
@@ -95,12 +94,31 @@ class Stream:
         ways = prefill_then(n, cuts, 1, longest) + prefill_then(n, cuts, longest, longest)
         ways += [in_pieces(n, size) for size in CHUNK_SIZES if size <= longest]
         ways += [in_pieces(n, longest), *schedules.mixed_sizes(n, cuts, longest)]
+        ways += schedules.conversations(n, cuts, longest)
         if self.trim:
             ways += schedules.with_drafts(n, cuts, longest)
         if not chunked:
-            ways = [x for x in ways if all(c.tokens + c.drafts == 1 for c in x[1:])]
+            ways = [schedules.first_turn(x) for x in ways]
         in_tokens = (tuple(Call(c.tokens * unit, c.drafts * unit) for c in x) for x in ways)
         return [x for x in dict.fromkeys(in_tokens) if x != self.baseline[: len(x)]]
+
+    def advice_on_longest(self) -> str:
+        """For a step that raised on the baseline: whether smaller calls get through."""
+        try:
+            self.pieces(in_pieces(self.n, self.unit), self.tokens)
+        except CallFailed:
+            return ""
+        return ". Smaller calls do run: if a call may take only so many tokens, pass longest="
+
+    def advice_on_sizes(self, tried: Sequence[Schedule], raised: Collection[Schedule]) -> str:
+        """The argument that would leave out each schedule on which step raised, if one would."""
+        if all(x != schedules.first_turn(x) for x in raised):
+            return ". Single tokens do run: if only they may follow the prompt, pass chunked=False"
+        ran = [self.baseline, *(x for x in tried if x not in raised)]
+        unit = math.gcd(*(call.tokens for schedule in ran for call in schedule))
+        if unit < self.n and all(any(call.tokens % unit for call in x) for x in raised):
+            return f". Only multiples of {unit} tokens ran: if that is meant, pass multiple_of="
+        return ""
 
 
 def places_to_try(n: int, stack: Sequence[Layer]) -> Ints:

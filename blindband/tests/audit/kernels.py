@@ -12,13 +12,17 @@ from blindband.tests import oracle
 
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 TRAITS = ["sharp scores", "an outlier channel", "a massive token", "a large v", "a small v"]
+MOST_BLOCKS = 32  # that a softmax is cut into
+EVERY_KEY_UP_TO = 6000  # past this, the audit gets inputs=, as a user would pass
 
 
 def rounded(x, kind):
     if kind != "bfloat16":
         return x.astype(kind).astype(np.float64)
-    mantissa, exponent = np.frexp(x.astype(np.float32).astype(np.float64))  # NumPy has no bfloat16
-    return np.ldexp(np.round(mantissa * 256) / 256, exponent)
+    # NumPy has no bfloat16. It is a float32's upper half, rounded to the nearest, and ties to even.
+    bits = x.astype(np.float32).view(np.uint32)
+    bits += 0x7FFF + (bits >> 16) % 2
+    return (bits & 0xFFFF0000).view(np.float32).astype(np.float64)
 
 
 @dataclass
@@ -86,7 +90,7 @@ class Case:
         s = np.where(counts + totals > 0, s, -1e30)
 
         n = s.shape[3]
-        size = n if self.softmax == "dense" else self.page
+        size = n if self.softmax == "dense" else max(self.page, n // MOST_BLOCKS)
         top = np.zeros_like(s[..., :1]) + np.maximum(self.logits, -1e30)
         out, total = 0.0, np.exp(self.logits - top)
         for at in (slice(start, start + size) for start in range(0, n, size)):
@@ -123,6 +127,23 @@ def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
+def log_uniform(rng, least, most):
+    return round(np.exp(rng.uniform(np.log(least), np.log(most))))
+
+
+def long_layer(rng, n):
+    w = log_uniform(rng, 1024, min(8192, n // 2))
+    return pick(rng, bb.Full(), bb.Full(), bb.Window(w), bb.Window(w, 4), bb.Chunk(w))
+
+
+def long_layout(rng, batch, n, queries):
+    """Half of the batches are ragged: one row is full, and the others hold from 16 keys up."""
+    if batch == 1 or rng.random() < 0.5:
+        return random_layout(rng, batch, n, queries)
+    ends = rng.permutation([n, *(log_uniform(rng, 16, n) for _ in range(batch - 1))])
+    return {"lengths": ends}, -1 * (np.arange(n) >= ends[:, None]), ends
+
+
 def random_layer(rng, n, heads):
     w, sinks = int(rng.integers(2, n // 3)), int(pick(rng, 0, 0, 1, 4))
     return pick(
@@ -156,15 +177,18 @@ def random_layout(rng, batch, n, queries):
 
 def allowed_pairs(layer, ids, positions, heads):
     batch, n = ids.shape
-    square = np.zeros((batch, heads, n + 1, n), dtype=bool)  # the extra row is for no position
-    for b in range(batch):
-        for segment in set(ids[b]) - {-1}:
-            at = np.flatnonzero(ids[b] == segment)
-            if isinstance(layer, bb.Mask):
-                square[b][:, at[:, None], at] = layer.rule[0, :, : len(at), : len(at)]
-            else:
-                square[b][:, at[:, None], at] = oracle.mask(layer, len(at))
-    return np.take_along_axis(square, np.where(positions < 0, n, positions), axis=2)
+    allowed = np.zeros((batch, heads, positions.shape[2], n), dtype=bool)
+    for b, query in np.ndindex(batch, positions.shape[2]):
+        position = positions[b, 0, query, 0]
+        if position < 0 or ids[b, position] == -1:
+            continue
+        segment = np.flatnonzero(ids[b] == ids[b, position])
+        place = int(segment.searchsorted(position))
+        if isinstance(layer, bb.Mask):
+            allowed[b, :, query][:, segment] = layer.rule[0, :, place, : len(segment)]
+        else:
+            allowed[b, :, query][:, segment[oracle.read_by(layer, place)]] = True
+    return allowed
 
 
 def like_activations(values, rng):
@@ -186,13 +210,32 @@ def like_activations(values, rng):
     return [x.clip(-6e4, 6e4) for x in values]  # float16's range
 
 
-def right_case(rng):
+def short_setting(rng):
     n, width = int(rng.integers(30, 130)), pick(rng, 8, 16, 16, 32, 64)
     batch, key_heads = pick(rng, 1, 1, 2, 3), pick(rng, 1, 2)
     heads = key_heads * pick(rng, 1, 2)
     queries = pick(rng, n, n, 1, int(rng.integers(2, 20)))
     layer = random_layer(rng, n, heads)
-    options, ids, ends = random_layout(rng, batch, n, queries)
+    return (
+        (batch, heads, key_heads, queries, n, width),
+        layer,
+        random_layout(rng, batch, n, queries),
+    )
+
+
+def long_setting(rng):
+    """A few queries against 4k to 128k keys. The longest have the fewest heads, to save time."""
+    n = min(log_uniform(rng, 2**12, 1.2 * 2**17), 2**17)
+    batch, heads = pick(rng, (1, 1), (2, 1)) if n > 2**15 else pick(rng, (1, 2), (2, 2), (4, 1))
+    queries, layer = pick(rng, 1, 1, 2, 4), long_layer(rng, n)
+    options, ids, ends = long_layout(rng, batch, n, queries)
+    if n > EVERY_KEY_UP_TO:
+        options["inputs"] = rng.integers(n, size=8)
+    return (batch, heads, pick(rng, 1, heads), queries, n, 32), layer, (options, ids, ends)
+
+
+def right_case(rng, setting=short_setting):
+    (batch, heads, key_heads, queries, n, width), layer, (options, ids, ends) = setting(rng)
     positions = (ends[:, None] - queries + np.arange(queries))[:, None, :, None]
     kind = pick(rng, *EPS)
     dtype = pick(rng, "float16", "float16", "float32") if kind == "float16" else "float32"

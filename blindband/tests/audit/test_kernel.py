@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 from itertools import combinations
 
@@ -82,8 +83,8 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "wrong key head": (
         bb.Window(4), {"groups": 2}, kernel(window(4)), kernel(window(4), group=lambda h: h % 2),
-        ["head 2: wrong key head", "query 0 reads key 0 of batch row 0, key head 0",
-         "key head 1, as head h reads key head h // 2"],
+        ["head 1: wrong key head", "query 0 reads key 0 of batch row 0, key head 1",
+         "key head 0, as head h reads key head h // 2"],
     ),
     "wrong key head, in k alone": (
         bb.Full(), {"groups": 2}, kernel(window(99)),
@@ -97,7 +98,7 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     "a short query aligned top-left": (
         bb.Window(6), {"queries": 4}, kernel(window(6)),
         kernel(lambda h, i, j: window(6)(h, i - 12, j)),
-        ["query 0 reads [0, 0], expected [7, 12]", "top-left"],
+        ["query 0 (position 12) reads [0, 0], expected [7, 12]", "top-left"],
     ),
     "a key counted twice": (
         bb.Window(4, sinks=2), {}, kernel(window(4, 2)),
@@ -114,7 +115,7 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "the future in the denominator": (
         bb.Window(4), {}, late_mask(lambda i, j: window(4)(0, i, j)),
-        late_mask(lambda i, j: i - j < 4), ["future leak through k", "check the denominator"],
+        late_mask(lambda i, j: i - j < 4), ["future leak through k", "gives that key no weight"],
     ),
     "evicted keys in the denominator": (
         bb.Window(4), {}, kernel(window(4)), late_mask(lambda i, j: j <= i),
@@ -122,11 +123,11 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     ),
     "a page of k read twice": (
         bb.Full(), {"queries": 1}, kernel(window(99)), with_k(np.r_[:8, 4:8, 12:16]),
-        ["batch row 0, head", "k is read from the wrong place", "query 0's weights on other keys"],
+        ["batch row 0, head", "made from another key's k", "query 0 (position 15) gives other"],
     ),
     "two keys' k swapped": (
         bb.Window(4), {}, kernel(window(4)), with_k(np.r_[:5, 6, 5, 7:16], window(4)),
-        ["batch row 0, head", "'s weight", "with key"],
+        ["batch row 0, head", "whose ratios change with key"],
     ),
     "q never read": (
         bb.Window(4), {}, kernel(window(4)), lambda q, k, v: kernel(window(4))(1 + 0 * q, k, v),
@@ -139,7 +140,7 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
     "the newest k never written": (
         bb.Full(), {"queries": 1}, kernel(window(99)),
         lambda q, k, v: kernel(window(99))(q, k * (np.arange(16) < 15)[:, None], v),
-        ["a key's k is not read", "weight on key 15 does not move"],
+        ["a key's k is not read", "gives key 15 the same weight"],
     ),
     "q taken from the next position": (
         bb.Window(4), {}, kernel(window(4)),
@@ -172,7 +173,7 @@ def test_any_two_keys_with_their_k_swapped_are_caught():
     for pair in map(list, combinations(range(24), 2)):
         order = np.arange(24)
         order[pair] = pair[::-1]
-        with pytest.raises(AssertionError, match="k is read from the wrong place"):
+        with pytest.raises(AssertionError, match="made from another key's k"):
             bb.assert_kernel(lambda q, k, v, at=order: right(q, k[:, :, at], v), *given, "full")
 
 
@@ -216,7 +217,7 @@ def test_other_values_get_a_warning_and_a_reference_settles_it(name, dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_keys_that_are_skipped_for_their_low_scores_get_a_warning(dtype):
     top_8 = kernel(window(64), lambda s, i, j: np.where(s >= np.sort(s)[..., -8, None], s, -1e4))
-    with pytest.warns(UserWarning, match="is 0, expected"):
+    with pytest.warns(UserWarning, match="a weight of 0, expected"):
         bb.assert_kernel(top_8, *arrays(n=64, heads=1, queries=1, width=64, dtype=dtype), "full")
 
 
@@ -272,7 +273,7 @@ def test_the_weights_are_read_whole_and_exactly():
     assert (some == expected * np.isin(np.arange(19), [3, 18])).all()
 
 
-@pytest.mark.parametrize(("inputs", "reads"), [(None, 7), ([0, 50], 1)])
+@pytest.mark.parametrize(("inputs", "reads"), [(None, 7), ([0, 50], 7)])
 def test_calls_are_few_and_the_arrays_are_left_unchanged(inputs, reads):
     calls, (q, k, v) = [], arrays(n=100, groups=2, batch=3, width=16)
 
@@ -286,6 +287,29 @@ def test_calls_are_few_and_the_arrays_are_left_unchanged(inputs, reads):
     bb.assert_kernel(scribbler, q, k, v, bb.Window(40), inputs=inputs)
     assert len(calls) <= 2 * reads + 65
     assert all(map(np.array_equal, (q, k, v), arrays(n=100, groups=2, batch=3, width=16)))
+
+
+def test_a_large_batch_takes_hardly_more_calls_and_any_one_foreign_v_is_found():
+    calls, given = [], arrays(n=8, heads=8, queries=1, batch=96)
+    bb.assert_kernel(lambda *x: calls.append(1) or RIGHT(*x), *given, W4)
+    assert len(calls) < 90
+    rng = np.random.default_rng(0)
+    for _ in range(6):
+        own, other = rng.choice(96, 2, replace=False)
+
+        def leaky(q, k, v, own=own, other=other):
+            v[own, 3] += v[other, 3] / 4096
+            return RIGHT(q, k, v)
+
+        with pytest.raises(AssertionError, match=f"row {own}, head 3: .* of batch row {other},"):
+            bb.assert_kernel(leaky, *given, W4)
+
+
+def test_a_sequence_that_is_too_short_is_judged_before_it_is_refused():
+    with pytest.raises(AssertionError, match=r"behaves as window\(20\), expected window\(64\)"):
+        bb.assert_kernel(kernel(window(20)), *arrays(n=40), "window(64)")
+    with pytest.raises(ValueError, match="too short"):
+        bb.assert_kernel(kernel(window(64)), *arrays(n=40), "window(64)")
 
 
 def test_a_bias_that_underflows_is_a_warning_and_excuses_nothing_nearer():
@@ -326,7 +350,7 @@ def test_the_edges_that_the_layer_predicts_are_tried_whatever_the_inputs(w, faul
     bb.assert_kernel(kernel(window(64)), *given, "window(64)", inputs=[3, 4, 100])
     with pytest.raises(AssertionError, match=fault) as caught:
         bb.assert_kernel(kernel(window(w)), *given, "window(64)", inputs=[3, 4, 100])
-    assert ("behaves as" in str(caught.value)) == (w == 63)  # elsewhere its edge was not tried
+    assert re.findall(r"behaves as window\((\d+)\)", str(caught.value)) in ([], [str(w)])
 
 
 def filled(lengths, w):
@@ -341,7 +365,9 @@ def test_a_row_whose_query_is_padding_gets_a_warning_and_lengths_checks_it():
     with pytest.warns(UserWarning, match="batch row 1 was not checked.*lengths="):
         bb.assert_kernel(filled(lengths, [8, 9]), *given, bb.Window(8), segments=ids)
     bb.assert_kernel(filled(lengths, 8), *given, bb.Window(8), lengths=lengths)
-    with pytest.raises(AssertionError, match=r"(?s)batch row 1.*query 0 reads key 16"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)batch row 1.*query 0 \(position 24\) reads key 16"
+    ):
         bb.assert_kernel(filled(lengths, [8, 9]), *given, bb.Window(8), lengths=lengths)
 
 
@@ -377,7 +403,7 @@ def test_a_quantised_v_gets_a_warning_only_if_later_positions_share_its_scale():
         return f
 
     bb.assert_kernel(quantised(3), *arrays(), W4)
-    with pytest.warns(UserWarning, match="future leak through v.*quantised"):
+    with pytest.warns(UserWarning, match="future leak through v.*values that it does not read"):
         bb.assert_kernel(quantised(2), *arrays(), W4)
 
 
@@ -413,7 +439,7 @@ def test_sums_in_a_varying_order_pass(dtype):
 def test_a_tuple_of_outputs_and_a_mask_with_a_row_for_each_query_are_accepted():
     mask = bb.Mask(window(4)(0, *np.ogrid[13:16, :16]))
     bb.assert_kernel(lambda *x: (RIGHT(*x), "lse"), *arrays(queries=3), mask)
-    with pytest.raises(AssertionError, match="query 0 reads key 9"):
+    with pytest.raises(AssertionError, match=r"query 0 \(position 13\) reads key 9"):
         bb.assert_kernel(kernel(window(5)), *arrays(queries=3), mask)
 
 
@@ -445,13 +471,14 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
 
 @pytest.mark.parametrize("faults", ["tuned", "activations"])
 def test_a_sample_of_the_campaign_has_no_false_alarm_and_no_silent_fault(faults):
-    only_warned = 0  # given a reference, as a fault at the edge of 16-bit rounding does
-    for name, outcomes in map(campaign.TRIALS[faults], range(8)):
-        for way, (right, faulty) in outcomes.items():
-            assert right == "passed" or (right == "warned" and "plain" not in way), name
-            assert faulty in ("failed", "warned"), name
-            only_warned += faulty == "warned" and "without" not in way
-    assert only_warned <= 1
+    for trial in map(campaign.TRIALS[faults], range(8)):
+        right, faulty = trial.outcomes["kernels, with reference="]
+        assert faulty == "failed" or (right, faulty) == ("passed", "warned"), trial.fault
+        assert right in ("passed", "warned"), trial.fault
+        if plain := trial.outcomes.get("plain kernels, without"):
+            assert plain in (("passed", "failed"), ("passed", "warned")), trial.fault
+        else:
+            assert trial.outcomes["other kernels, without"] == ("warned", None), trial.fault
 
 
 def unnormalised(weigh):
@@ -517,8 +544,14 @@ def turned(q, k, v):
             "not repeatable",
         ),
         (RIGHT, arrays(), W4, {"segments": [0] * 15}, "one id a position"),
-        (RIGHT, arrays(), W4, {"segments": np.arange(16) // 4}, "longest segment is too short"),
-        (RIGHT, arrays(), bb.Window(16), {}, "too short.*Use 17"),
+        (
+            kernel(lambda h, i, j: (j <= i) & (i // 4 == j // 4)),
+            arrays(),
+            W4,
+            {"segments": np.arange(16) // 4},
+            "longest segment is too short",
+        ),
+        (kernel(window(16)), arrays(), bb.Window(16), {}, "too short.*Use 17"),
         (RIGHT, arrays(), [W4, W4], {}, "one Window"),
         (RIGHT, arrays(), bb.Mask(lambda b, h, q, kv: kv <= q, heads=3), {}, "heads"),
     ],

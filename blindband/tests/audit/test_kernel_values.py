@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband.audit.kernel import comparison
+from blindband.audit.kernel import answer
 from blindband.tests.audit import kernels
 from blindband.tests.audit.test_kernel import RIGHT, W4, arrays, dots, kernel, window
 
@@ -155,6 +155,6 @@ def test_with_inputs_every_query_is_compared_or_a_warning_counts_them(monkeypatc
     given, gate = arrays(n=600, heads=1), np.c_[np.where(np.arange(600) == 301, 0.5, 1)]
     with pytest.warns(UserWarning, match="query 301 is off by 50%"):
         bb.assert_kernel(lambda *x: gate * RIGHT(*x), *given, W4, inputs=[5])
-    monkeypatch.setattr(comparison, "PAIRS_A_HEAD", 6000)
+    monkeypatch.setattr(answer, "PAIRS_A_HEAD", 6000)
     with pytest.warns(UserWarning, match=r"only \d+ of 600 queries were compared"):
         bb.assert_kernel(RIGHT, *given, W4, inputs=[5])

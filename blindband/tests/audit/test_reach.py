@@ -3,6 +3,7 @@ import pytest
 
 import blindband as bb
 from blindband.tests import oracle
+from blindband.tests.audit.kernels import rounded
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -144,10 +145,28 @@ def test_a_window_of_4096_costs_a_handful_of_calls():
 def test_too_short_an_input_is_refused_with_a_length_that_does(text, enough):
     stack = bb.parse(text)
     weights = noise(len(stack) * 48).reshape(-1, 3, 16, 16) / 4
+
+    def right(x):
+        return oracle.dense_forward(stack, x, weights)
+
     for n in (2, enough - 1):
         with pytest.raises(ValueError, match=f"too short.*Use {enough} or more"):
+            bb.assert_reach(right, noise(n), stack)
+        with pytest.raises(AssertionError, match="missing past"):  # the refusal hides no fault
             bb.assert_reach(np.negative, noise(n), stack)
-    bb.assert_reach(lambda x: oracle.dense_forward(stack, x, weights), noise(enough), stack)
+    bb.assert_reach(right, noise(enough), stack)
+
+
+def test_faded_moves_that_no_other_input_would_show_are_not_all_tried_again():
+    calls, n = [], 2048
+
+    def running_mean(x):
+        calls.append(1)
+        return rounded(x + x.cumsum(0) / np.c_[1 : n + 1], "bfloat16")
+
+    with pytest.warns(UserWarning, match="faded"):
+        bb.assert_reach(running_mean, noise(n, "f4")[:, :4], "full")
+    assert len(calls) < 1.2 * n
 
 
 def test_a_check_that_could_not_fail_warns():

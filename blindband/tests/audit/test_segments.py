@@ -52,6 +52,15 @@ def test_a_wrong_window_inside_the_segments_is_still_named():
         bb.assert_reach(f, noise(16, 16), [bb.Window(3)], segments=DOCUMENTS)
 
 
+@pytest.mark.parametrize("spoilt", [np.inf, -np.inf, np.nan])
+def test_padding_may_hold_infinity_which_must_reach_no_output(spoilt):
+    ids, x = np.repeat([0, -1], [9, 3]), noise(12, 16)
+    x[9:] = spoilt
+    bb.assert_reach(apart([bb.Window(4)], ids), x, "window(4)", segments=ids)
+    with pytest.raises(AssertionError, match="infinity leaks from padding, e.g. into output 0"):
+        bb.assert_reach(whole([bb.Window(4)]), x, "window(4)", segments=ids)  # 0 · inf is NaN
+
+
 def test_interleaved_segments_each_count_from_their_own_start():
     rng = np.random.default_rng(0)
     for text in ("chunk(3)", "window(2, sinks=1, stride=4)", "window(2, dilation=2), conv(2)"):
@@ -67,12 +76,13 @@ def test_interleaved_segments_each_count_from_their_own_start():
         (noise(8, 16), [True] * 8, "whole numbers"),
         (noise(8, 16), [-1] * 8, "not all -1"),
         (noise(8, 16), [0, 0, 0, 0, 1, 1, 1, 1], "longest segment is too short"),
+        (noise(8, 16) + np.c_[[0] * 7 + [np.inf]], [-1] + [0] * 7, "infinity at position 7"),
         ((noise(8, 16),) * 3, None, "assert_kernel"),
     ],
 )
 def test_bad_input_is_a_value_error_that_names_the_cause(x, segments, cause):
     with pytest.raises(ValueError, match=cause):
-        bb.assert_reach(np.negative, x, [bb.Window(4)], segments=segments)
+        bb.assert_reach(apart([bb.Window(4)], np.arange(8) // 4), x, "window(4)", segments=segments)
 
 
 def test_assert_model_says_what_it_takes():

@@ -101,11 +101,12 @@ FAULTS = {  # the stack, the right step, the faulty step, its trim, what the mes
     ),
     "positions come from the ring's slot": (
         "window(6)", cache(), cache("slot as position"), None,
-        ["fed 6 tokens, then 1 token: output 6", "reach of output 6 is right, so a value is wrong"],
+        ["fed 6 tokens, then 1 token: output 6"],
     ),
     "a state restarts": ("ssm", scan(), scan(restarts=True), None, ["lost: output 1", "input 0"]),
     "a state is transposed": (
-        "ssm", delta_rule(), delta_rule(transposed=True), None, ["a value is wrong"],
+        "ssm", delta_rule(), delta_rule(transposed=True), None,
+        ["fed 1 token, then 2 tokens: output 1"],
     ),
 }  # fmt: skip
 
@@ -189,7 +190,7 @@ def test_a_long_x_gets_a_bounded_choice_of_cuts_that_still_passes_the_window():
     ids = np.random.default_rng(0).integers(1, 99, 5000)
     with pytest.warns(UserWarning, match=r"reach was checked for \d+ of 5,000 inputs"):
         bb.assert_stream(moving_sum(2999), ids, "conv(3000)")
-    assert len(calls) < 6 * len(ids)
+    assert len(calls) < 10 * len(ids)
     with pytest.raises(AssertionError, match="lost: output 2999 does not move with input 0"):
         bb.assert_stream(moving_sum(2998), ids, "conv(3000)")
 
@@ -204,7 +205,7 @@ def test_the_tolerance_follows_the_outputs_precision_and_can_be_set():
 
     bb.assert_stream(slightly_off("f4"), noise())
     bb.assert_stream(slightly_off("f8"), noise(), atol=1e-4)
-    with pytest.raises(AssertionError, match="set atol="):
+    with pytest.raises(AssertionError, match="is off by"):
         bb.assert_stream(slightly_off("f8"), noise())
     with pytest.raises(AssertionError, match="is off by"):
         bb.assert_stream(slightly_off("f4"), noise(), atol=0)
@@ -213,6 +214,77 @@ def test_the_tolerance_follows_the_outputs_precision_and_can_be_set():
 def test_a_nan_under_one_schedule_is_a_fault():
     with pytest.raises(AssertionError, match="output 1 is NaN"):
         bb.assert_stream(lambda x, state: (x * (state or 1), np.nan), noise(), "conv(1)")
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+def test_a_nan_under_every_schedule_is_a_fault_with_a_place(spoilt):
+    def step(x, start):
+        at = (start or 0) + np.arange(len(x))
+        return np.where(at[:, None] >= 7, spoilt, x), at[-1] + 1
+
+    with pytest.raises(AssertionError, match="fed in one call, output 7 is NaN or infinite"):
+        bb.assert_stream(step, noise())
+
+
+def test_no_refusal_hides_a_fault():
+    with pytest.raises(AssertionError, match="missing past"):  # x is too short
+        bb.assert_stream(cache(), noise(), "window(64)")
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(cache("top-left", w=64), noise(), "window(64)")
+    with pytest.raises(AssertionError, match="is off by"):  # x is the same everywhere
+        bb.assert_stream(scan(restarts=True), np.ones((9, 2)))
+    with pytest.raises(AssertionError, match="than the reference"):  # chunks raise
+        bb.assert_stream(decoder(rolls=True), noise(), reference=lambda x: x)
+
+
+def test_a_barred_tokens_logit_hides_no_difference():
+    def barring(step):
+        def barred(x, state):
+            outputs, state = step(x, state)
+            return np.c_[outputs, np.full(len(x), np.finfo("f4").min)], state
+
+        return barred
+
+    bb.assert_stream(barring(cache()), noise())
+    with pytest.raises(AssertionError, match="output 6 is off"):
+        bb.assert_stream(barring(cache("slot as position")), noise())
+
+
+@pytest.mark.parametrize(
+    ("runs", "advice"),
+    [
+        (lambda size, start: size <= 3, ["longest="]),
+        (lambda size, start: size == 1 or not start, ["chunked="]),
+        (lambda size, start: size % 4 == 0, ["multiple_of="]),
+        (lambda size, start: start != 7, []),
+        (lambda size, start: start + size < 9, []),
+    ],
+)
+def test_a_step_that_raises_is_told_only_of_an_argument_that_would_help(runs, advice):
+    def step(x, start):
+        assert runs(len(x), start or 0)
+        return x, (start or 0) + len(x)
+
+    with pytest.raises(ValueError, match="step raised") as caught:
+        bb.assert_stream(step, noise())
+    assert re.findall(r"\w+=", str(caught.value)) == advice
+
+
+@pytest.mark.parametrize(
+    ("dtype", "times", "may_be_rounding"),
+    [("f2", 1.03, True), ("f2", 2, False), ("f4", 1.0001, False)],
+)
+def test_only_a_16_bit_difference_near_the_limit_is_said_to_be_like_rounding(
+    dtype, times, may_be_rounding
+):
+    def step(x, start):  # the first wrong output is always near the limit
+        at = (start or 0) + np.arange(len(x))
+        error = np.where(at < 9, min(times, 1.02), times) if start else 1
+        return (x * np.c_[error + 0 * at]).astype(dtype), at[-1] + 1
+
+    with pytest.raises(AssertionError, match="is off by") as caught:
+        bb.assert_stream(step, noise(dtype=dtype))
+    assert ("may be rounding" in str(caught.value)) == may_be_rounding
 
 
 def test_a_step_may_reuse_its_output_and_write_to_its_chunk():
@@ -431,12 +503,12 @@ def whole_scan(x):
 @pytest.mark.parametrize(
     "options", [{}, {"stack": "window(6)"}, {"stack": "window(6)", "longest": 4}]
 )
-def test_a_cache_that_evicts_after_each_call_is_told_what_to_pass(options):
+def test_a_cache_that_evicts_after_each_call_passes_only_a_token_at_a_time(options):
     def step(x, state):
         out, (end, kept) = cache(w=99)(x, state)
         return out, (end, kept[1 - W :])
 
-    with pytest.raises(AssertionError, match="pass longest=1 and reference="):
+    with pytest.raises(AssertionError, match="output (6|19) moves with|output 6 is off"):
         bb.assert_stream(step, noise(), **options)
     bb.assert_stream(step, noise(), "window(6)", longest=1, reference=lambda x: cache()(x, None)[0])
 
@@ -456,7 +528,6 @@ DROPOUT = np.random.default_rng(0)
     [
         (lambda x, state: x, noise(), {}, r"must return \(outputs, state\)"),
         (lambda x, state: (x[-1:], state), noise(), {}, "returns 1 row for 20 tokens"),
-        (lambda x, state: (x * np.nan, state), noise(), {}, "NaN"),
         (lambda x, state: (x * DROPOUT.random(), state), noise(), {}, "not repeatable"),
         (scan(), noise()[None], {}, "no batch"),
         (scan(), np.ones((9, 2)), {}, "same at every position"),

@@ -1,0 +1,73 @@
+"""A ring buffer with a window in the thousands, and faults that only a conversation shows."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class State:
+    kept: np.ndarray  # the latest rows, oldest first
+    prompt: int  # tokens in the first call
+    seen: int = 0
+    decoded: int = 0  # single tokens since the last chunk
+    filled_in_decoding: bool = False
+
+
+def ring(w, spoil=None, dtype="float64"):
+    """The window's mean, weighted by feature 0. That is attention with a constant query, whose
+    sums are running ones. spoil(state, tokens in this call) gives the rows that are read."""
+
+    def step(x, state):
+        state = state or State(x[:0], prompt=len(x))
+        rows = np.vstack([spoil(state, len(x)) if spoil else state.kept, x])
+        e = np.exp(rows[:, :1], dtype=np.float64)
+        terms = np.hstack([e * rows, e])
+        if len(x) == 1:
+            sums = terms[-w:].sum(0, keepdims=True)
+        else:
+            sums = terms.cumsum(0)
+            sums[w:] -= sums[:-w].copy()
+        out = sums[-len(x) :, :-1] / sums[-len(x) :, -1:]
+        state = replace(
+            state,
+            kept=rows[-w:],
+            seen=state.seen + len(x),
+            decoded=state.decoded + 1 if len(x) == 1 else 0,
+            filled_in_decoding=state.filled_in_decoding or (len(x) == 1 and state.seen == w - 1),
+        )
+        return out.astype(dtype), state
+
+    return step
+
+
+def out_of_order(w):
+    """The ring began to turn during decoding, and a second turn reads it as it lies."""
+
+    def spoil(state, size):
+        is_turned = size > 1 and state.decoded and state.filled_in_decoding and state.prompt > 1
+        return np.roll(state.kept, state.seen % w if is_turned else 0, axis=0)
+
+    return spoil
+
+
+def halved(when):
+    return lambda state, size: state.kept / 2 if when(state, size) else state.kept
+
+
+def late_in_decoding(prompt, token):
+    return halved(lambda state, size: state.prompt >= prompt and state.decoded >= token)
+
+
+def in_a_long_second_turn(tokens):
+    return halved(lambda state, size: state.decoded > 1 and size > tokens)
+
+
+def faults(rng, w):
+    """For an x that is longer than the window."""
+    prompt, token, tokens = rng.integers(2, 33), rng.integers(257, w), rng.integers(33, w)
+    return {
+        "a ring is not put in order for a second turn": out_of_order(w),
+        "a step is wrong late in decoding, after a real prompt": late_in_decoding(prompt, token),
+        "a long chunk is wrong after some decoding": in_a_long_second_turn(tokens),
+    }
