@@ -264,6 +264,20 @@ def test_real_kernels_with_k_from_the_wrong_page_are_caught(dtype):
         )
 
 
+@pytest.mark.parametrize("kind", [torch.tensor, jax.numpy.array, lambda x: list(torch.tensor(x))])
+def test_inputs_may_be_a_tensor(kind):
+    moved = bb.probe(lambda x: x.cumsum(0), torch.randn(8), inputs=kind([2, -1]))
+    assert np.flatnonzero(moved[-1]).tolist() == [2, 7]
+    bb.assert_kernel(lambda *x: sdpa(*x, is_causal=True), *arrays(), "full", inputs=kind([2, -1]))
+
+
+def test_sdpa_in_bfloat16_that_skips_a_page_of_128k_keys_fails_on_a_sample():
+    given = [x[:, :1] for x in arrays(2**17, queries=1, groups=1, width=64, dtype=torch.bfloat16)]
+    kept = torch.arange(2**17)[None] // 16 != 5000
+    with pytest.raises(AssertionError, match=r"16 pairs.*131071\) does not read key 80000"):
+        bb.assert_kernel(lambda *x: sdpa(*x, attn_mask=kept), *given, "full", inputs=[0])
+
+
 @pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN])
 def test_a_torch_recurrence_is_a_step_as_it_stands(kind):
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """`assert_model`, on tiny transformers models: right ones, and ones with a planted fault."""
 
 import copy
+import logging
 from contextlib import nullcontext
 
 import pytest
@@ -241,8 +242,19 @@ def test_a_generate_that_raises_is_said_not_to_have_been_checked(fails, unchecke
         bb.assert_model(llama, n=8)
 
 
-@pytest.mark.parametrize("stop", [{"eos_token_id": list(range(64))}, {"max_time": 1e-9}])
-def test_no_setting_ends_generate_before_a_late_fault(stop):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"eos_token_id": list(range(64))},
+        {"max_time": 1e-9},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"exponential_decay_length_penalty": (2, 1.5)},
+        {"prompt_lookup_num_tokens": 3},
+        {"assistant_early_exit": 1},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_no_setting_of_the_model_keeps_generate_from_a_late_fault(setting):
     neo = tiny.stirred(tiny.built(tiny.small("gpt_neo", **NEO)))
     llama = tiny.stirred(model("llama", 1, None))
     generate = llama.generate
@@ -255,7 +267,7 @@ def test_no_setting_ends_generate_before_a_late_fault(stop):
 
     llama.generate = wrong_at_the_last_step
     for built in (neo, llama):
-        built.generation_config.update(**stop)
+        built.generation_config.update(**setting)
         with pytest.raises(AssertionError, match="^generate"):
             bb.assert_model(built, n=12)
 
@@ -274,6 +286,69 @@ def test_a_row_that_padding_changes_gets_a_warning_that_is_real(name, keys):
     with pytest.warns(UserWarning) as caught:
         bb.assert_model(built, n=16)
     assert any("a left-padded row in a batch" in str(x.message) for x in caught)
+
+
+def test_the_generation_config_is_kept_and_causes_no_log_and_an_untried_cache_is_named(monkeypatch):
+    llama, logged = model("llama", 1, None), []
+    llama.generation_config.update(max_length=4096, cache_implementation="quantized")
+    before = llama.generation_config.to_dict()
+    monkeypatch.setattr(logging.Logger, "handle", lambda self, record: logged.append(record))
+    with pytest.warns(UserWarning, match="own cache_implementation, 'quantized', was not tried"):
+        bb.assert_model(llama, n=8)
+    assert llama.generation_config.to_dict() == before and not logged
+
+
+@pytest.mark.parametrize("barred", [torch.finfo().min, -torch.inf, -1e4])
+def test_tokens_that_the_head_bars_hide_no_fault(barred):
+    def barring(built):
+        some = torch.arange(64) % 9 == 0
+        built.lm_head.register_forward_hook(lambda m, a, out: out.masked_fill(some, barred))
+        return tiny.stirred(built)
+
+    bb.assert_model(barring(model("llama", 1, None)), n=12)
+    with pytest.raises(AssertionError, match="^generate, with the default cache"):
+        bb.assert_model(barring(tiny.built(tiny.small("roberta", **DECODER))), n=12)
+    leaky = barring(model("llama", 1, None))
+    leaky.model.norm.register_forward_hook(lambda m, a, out: out + 0.01 * out.roll(-1, 1))
+    with pytest.raises(AssertionError, match="(?s)final output.*future leak"):
+        bb.assert_model(leaky, n=12)
+
+
+@pytest.mark.parametrize(("times", "may_be_rounding"), [(1.08, True), (2, False)])
+def test_in_bfloat16_a_padded_row_near_the_limit_may_be_rounding(times, may_be_rounding):
+    llama = model("llama", 1, None).bfloat16()
+    llama.lm_head.register_forward_hook(lambda m, a, out: out * times ** (len(out) - 1))
+    with pytest.warns(UserWarning) as caught:
+        bb.assert_model(llama, n=8)
+    (note,) = [str(x.message) for x in caught if "left-padded" in str(x.message)]
+    assert ("in bfloat16 may be rounding" in note) == may_be_rounding
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "chunked", "what"),
+    [
+        (lambda calls: calls[-1] > 32 and 1 in calls, True, "several tokens"),
+        (lambda calls: calls[0] in range(4, 12) and calls.count(1) > 20, True, "cached decoding"),
+        (lambda calls: calls[0] in range(4, 12) and calls.count(1) > 20, False, "cached decoding"),
+    ],
+)
+def test_a_model_is_fed_as_a_conversation_feeds_it(is_wrong, chunked, what):
+    llama, calls = model("llama", 1, None), []
+
+    def spoil(module, args, options, out):
+        start = int(options["position_ids"][0, 0])
+        calls[:] = [*calls, out.shape[1]] if start else [out.shape[1]]
+        return 2 * out if is_wrong(calls) else out
+
+    llama.model.layers[0].register_forward_hook(spoil, with_kwargs=True)
+    with pytest.raises(AssertionError, match=f"^layer 0, full: .*{what}"):
+        bb.assert_model(llama, chunked=chunked)
+
+
+@pytest.mark.parametrize(("stack", "n"), [("window(4096)", None), ("window(20)", 16)])
+def test_a_run_that_is_too_short_for_the_window_is_judged_before_it_is_refused(stack, n):
+    with pytest.raises(AssertionError, match=r"behaves as window\(4\)"):
+        bb.assert_model(model("mistral", 1), n, stack)
 
 
 def test_the_live_class_counts_and_not_the_one_that_was_saved(tmp_path):
