@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.exact import support
 from ..core.intervals import Spans, complement
-from ..core.layers import TINY, Causal
+from ..core.layers import SSM, TINY, Causal
 from ..describe import spans_text
 from .display import power, table
 from .question import Question
@@ -16,14 +16,29 @@ RESOLUTION = {"bfloat16": 2.0**-7, "float32": 2.0**-23}  # the gap between 1 and
 DIGITS = 3  # of 1 - a, when a decay is advised
 
 
+def below_from(a: float, eps: float) -> int | None:
+    """The least distance at which the weight is under eps; None if the state never decays."""
+    return math.floor(math.log(eps, a)) + 1 if a < 1 else None
+
+
+def decay_needed(distance: int, eps: float) -> float:
+    """The decay that leaves a weight of eps at that distance."""
+    return float(eps ** (1 / distance))
+
+
+def rounded_up(a: float) -> float:
+    """To DIGITS digits of 1 - a."""
+    scale: int = 10 ** (DIGITS - 1 - math.floor(math.log10(1 - a)))
+    return math.ceil(a * scale) / scale
+
+
 def kernel_fields(a: float, band: Spans, i: int) -> dict[str, Any]:
     if not len(band):
         return {"ssm_kernel_min": None, "ssm_kernel": None}
     far = i - int(band[0, 0])
     fields: dict[str, Any] = {"min_log10": far * math.log10(a), "underflow": a**far < TINY}
     for name, eps in RESOLUTION.items():
-        below_from = math.floor(math.log(eps, a)) + 1 if a < 1 else None
-        fields[name] = {"below_from": below_from, "decay_needed": eps ** (1 / far)}
+        fields[name] = {"below_from": below_from(a, eps), "decay_needed": decay_needed(far, eps)}
     return {"ssm_kernel_min": a**far, "ssm_kernel": fields}
 
 
@@ -33,16 +48,18 @@ def kernel_lines(a: float, band: Spans, i: int) -> list[str]:
     distances = sorted({near, (near + far) // 2, far})
     weights = [power(d * math.log10(a)) for d in distances]
     lines = table([["distance i - j", *distances], [f"the SSM's weight, {a}^(i-j)", *weights]])
-    fields = kernel_fields(a, band, i)["ssm_kernel"]
-    for name in RESOLUTION:
-        if lost := fields[name]["below_from"]:
-            needed = fields[name]["decay_needed"]
-            scale = 10 ** (DIGITS - 1 - math.floor(math.log10(1 - needed)))
-            remedy = f"a >= {math.ceil(needed * scale) / scale} keeps this band above it"
+    for name, eps in RESOLUTION.items():
+        if lost := below_from(a, eps):
+            remedy = f"a >= {rounded_up(decay_needed(far, eps))} keeps this band above it"
             lines.append(f"It is below {name}'s resolution from distance {lost:,}; {remedy}.")
     if a**far < RESOLUTION["float32"]:
         lines.append(f"So with a = {a}, float32 rounds away the path from the band's far end.")
     return lines
+
+
+def names_a_decay(stack: Sequence[Causal]) -> bool:
+    """Whether each SSM was given its decay. A config gives none, and nor does a bare `ssm`."""
+    return all(layer.has_own_decay for layer in stack if isinstance(layer, SSM))
 
 
 def own_state(report: Report, q: Question, stack: Sequence[Causal]) -> None:
@@ -55,7 +72,7 @@ def own_state(report: Report, q: Question, stack: Sequence[Causal]) -> None:
     if not len(band):
         return
     report.say("", f"Only a recurrent state connects the band {spans_text(band)} to the output.")
-    if q.names_a_decay:
+    if names_a_decay(stack):
         report.say(*kernel_lines(max(decays), band, q.i))
     else:
         report.say("How strongly depends on how fast that state decays.")

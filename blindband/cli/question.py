@@ -1,6 +1,5 @@
 """The flags' values, read into the question that they ask."""
 
-import re
 from argparse import Namespace
 from dataclasses import dataclass
 
@@ -16,13 +15,12 @@ USUAL_LAYER, USUAL_CONTEXT = Window(8, sinks=4), 256  # the lesson's
 UNSTATED_CONTEXT = 2**17  # for a config that advertises none
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Question:
     stack: list[Causal]
     depths: list[int]
     n: int
     i: int
-    names_a_decay: bool  # a config gives none, and nor does a bare `ssm`
     doubt: str  # what a band rests on, if the model has code that the reader has not seen
     unpriced: bool
 
@@ -50,9 +48,10 @@ def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Que
         if context is None:
             context = max_context(reading.config) or UNSTATED_CONTEXT
         if reading.assumed:
-            doubt = f"This band rests on an assumption. {reading.assumed}."
-            if args.window and not any(reading.assumed in text for text in reading.notes):
-                note(reading.assumed)  # it had no note, as the file's own stack has no band
+            doubt = f"This band rests on an assumption. {'. '.join(reading.assumed)}."
+        for assumed in reading.assumed:
+            if args.window and not any(assumed in text for text in reading.notes):
+                note(assumed)  # it had no note, as the file's own stack has no band
     elif args.stack is not None:
         stack = parse(args.stack)
     else:
@@ -62,5 +61,5 @@ def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Que
     depths = [whole_number("a depth", depth, most=len(stack)) for depth in depths or [len(stack)]]
     n = stacks.check_context(stack, USUAL_CONTEXT if context is None else context)
     check_options(args.seed, args.rope)
-    names_a_decay = bool(re.search(r"ssm\s*\([^)]*\d", args.stack or "", re.IGNORECASE))
-    return Question(stack, depths, n, position_in(n, args.position), names_a_decay, doubt, unpriced)
+    i = position_in(n, args.position)
+    return Question(stack=stack, depths=depths, n=n, i=i, doubt=doubt, unpriced=unpriced)

@@ -193,11 +193,19 @@ class Chunk(Kind):
         return (chunks * self.c * (self.c + 1) + rest * (rest + 1)) // 2, rest or self.c
 
 
+class StandIn(float):
+    """A number that takes the place of one that nobody gave."""
+
+
+USUAL_DECAY = StandIn(0.9)
+
+
 @dataclass(frozen=True)
 class SSM(Kind):
     """i reads [0, i], through a linear recurrence with decay a."""
 
-    a: float = 0.9
+    a: float = USUAL_DECAY
+    has_own_decay = False  # set below. SSM() still equals SSM(0.9).
     memory = FOREVER
     reads_all = True
     recurrent = True
@@ -206,6 +214,7 @@ class SSM(Kind):
         a: object = self.a
         if isinstance(a, bool) or not isinstance(a, Real) or not 0 < self.a <= 1:
             raise ValueError(f"ssm's decay must be above 0 and at most 1, not {a!r:.40}")
+        object.__setattr__(self, "has_own_decay", not isinstance(a, StandIn))
         object.__setattr__(self, "a", float(a))
 
     @property

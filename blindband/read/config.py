@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..core.layers import Causal, Conv
+from ..core.stacks import all_to_all
 from . import classes, signs
 from .family_fields import Family
 from .keys import Config, Keys, TwoSided
@@ -37,7 +38,7 @@ class Reading:
     config: Config
     stack: list[Causal]
     masks: list[Causal]  # the same, but a layer that reuses keys has the mask that it puts on them
-    assumed: str  # what was taken on trust, if the model has code that the rules do not come from
+    assumed: list[str]  # what was taken on trust, about code that the rules do not come from
     unpriced: bool  # some layers attend, though they are read as ssm or conv
     notes: list[str]
 
@@ -91,7 +92,8 @@ def _reading(config: Config, is_file: bool) -> Reading:
     own = family.own_layers(c, kinds)
     stack = [*masks[:own], *[Conv(1)] * (len(masks) - own)]
 
-    remote = REMOTE_CODE if config.get("auto_map") or text.get("auto_map") else ""
+    has_own_code = config.get("auto_map") or text.get("auto_map")
+    remote = REMOTE_CODE + _one_key_more(stack) if has_own_code else ""
     notes = []
     if assumed:
         notes.append(assumed + _unknown_keys(text, understood={*c.read, *signs.sign_keys(text)}))
@@ -104,7 +106,18 @@ def _reading(config: Config, is_file: bool) -> Reading:
             notes.append(f"{key} outside text_config is ignored")
     notes += _notes(name, family, c, kinds)
     unpriced = family.attends_beside_state or own < len(masks)
-    return Reading(config, stack, masks, assumed or wrapped or remote, unpriced, notes)
+    doubts = [x for x in (assumed or wrapped, remote) if x]
+    return Reading(config, stack, masks, doubts, unpriced, notes)
+
+
+def _one_key_more(stack: list[Causal]) -> str:
+    """What is at stake. Phi-3's and Yarn-Mistral's own code reads sliding_window + 1 keys."""
+    windows = sum(layer.slides for layer in stack)
+    risk = ". Such code may read one key more in each window layer"
+    if not windows or all_to_all(stack):  # the file's own stack has no edge
+        return risk
+    distance = f"{windows:,} positions" if windows > 1 else "1 position"
+    return f"{risk}. Over the whole stack, that would move the band's edge back by {distance}"
 
 
 def _trust_in_classes(name: str, config: Config, text: Config) -> str:

@@ -4,6 +4,7 @@ The audit knows nothing of this file. Masks come from the oracle's definitions.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -18,10 +19,10 @@ EVERY_KEY_UP_TO = 6000  # past this, the audit gets inputs=, as a user would pas
 
 def rounded(x, kind):
     if kind != "bfloat16":
-        return x.astype(kind).astype(np.float64)
+        return x.astype(kind, copy=False).astype(np.float64, copy=False)
     # NumPy has no bfloat16. It is a float32's upper half, rounded to the nearest, and ties to even.
     bits = x.astype(np.float32).view(np.uint32)
-    bits += 0x7FFF + (bits >> 16) % 2
+    bits += 0x7FFF + ((bits >> 16) & 1)
     return (bits & 0xFFFF0000).view(np.float32).astype(np.float64)
 
 
@@ -81,7 +82,8 @@ class Case:
         share = given[0].shape[1] // given[1].shape[1]
         q, k, v = (rounded(x, self.kind) for x in given)
         q = self.stage("q", q)
-        k, v = (self.stage(name, x.repeat(share, 1)) for name, x in (("k", k), ("v", v)))
+        k, v = (x.repeat(share, 1) if share > 1 else x for x in (k, v))
+        k, v = self.stage("k", k), self.stage("v", v)
         s = self.stage("scores", self.scores(q, k))
         s = s if self.kind == "float64" else rounded(s, "float32")
         counts = self.stage("mask", self.allowed * 1.0)
@@ -114,13 +116,19 @@ class Case:
         return rounded(out, self.kind).astype(given[0].dtype)
 
 
+@lru_cache(maxsize=4)
+def turns(positions, shape, half):
+    """Each pair of features' rotation. Against 128k keys, this is most of a kernel's time."""
+    at = np.frombuffer(positions, np.int64).reshape(shape)
+    angle = at * 10_000.0 ** (-np.arange(half) / half)
+    return np.cos(angle), np.sin(angle)
+
+
 def rotated(x, positions):
     half = x.shape[3] // 2
-    angle = positions * 10_000.0 ** (-np.arange(half) / half)
+    cos, sin = turns(positions.astype(np.int64).tobytes(), positions.shape, half)
     a, b = x[..., :half], x[..., half:]
-    return np.concatenate(
-        [a * np.cos(angle) - b * np.sin(angle), a * np.sin(angle) + b * np.cos(angle)], 3
-    )
+    return np.concatenate([a * cos - b * sin, a * sin + b * cos], 3)
 
 
 def pick(rng, *choices):

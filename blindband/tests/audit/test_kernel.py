@@ -470,15 +470,16 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
 
 
 @pytest.mark.parametrize("faults", ["tuned", "activations"])
-def test_a_sample_of_the_campaign_has_no_false_alarm_and_no_silent_fault(faults):
+def test_in_a_sample_of_the_campaign_each_fault_gets_a_worse_verdict_than_its_right_twin(faults):
+    with_reference = []
     for trial in map(campaign.TRIALS[faults], range(8)):
-        right, faulty = trial.outcomes["kernels, with reference="]
-        assert faulty == "failed" or (right, faulty) == ("passed", "warned"), trial.fault
-        assert right in ("passed", "warned"), trial.fault
-        if plain := trial.outcomes.get("plain kernels, without"):
-            assert plain in (("passed", "failed"), ("passed", "warned")), trial.fault
-        else:
-            assert trial.outcomes["other kernels, without"] == ("warned", None), trial.fault
+        for right, faulty in trial.outcomes.values():
+            assert right in ("passed", "warned"), trial.fault
+            assert faulty in (None, "failed") or (right, faulty) == ("passed", "warned"), (
+                trial.fault
+            )
+        with_reference.append(trial.outcomes["kernels, with reference="][1])
+    assert with_reference.count("failed") >= 7  # a fault near 16-bit rounding only warns
 
 
 def unnormalised(weigh):

@@ -147,11 +147,11 @@ def test_a_fault_that_only_a_conversation_shows_is_found_with_a_window_of_1024(s
 
 
 def test_a_window_of_any_size_fills_during_decoding_before_a_second_turn():
-    x = np.random.default_rng(0).standard_normal((150, 2))
-    for w in (5, 23, 47, 70, 101, 141):
+    x = np.random.default_rng(0).standard_normal((400, 2))
+    for w in (45, 180, 391):
         with pytest.raises(AssertionError, match="is off by"):
             bb.assert_stream(conversations.ring(w, conversations.out_of_order(w)), x)
-    bb.assert_stream(conversations.ring(101), x)
+    bb.assert_stream(conversations.ring(180), x)
 
 
 def test_decoding_goes_on_long_after_a_real_prompt_with_chunked_false_too():

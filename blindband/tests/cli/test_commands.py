@@ -52,6 +52,32 @@ def test_every_band_that_rests_on_unseen_code_says_so(printed, ask, tmp_path, ke
         assert sum("assumed" in note for note in ask(command)["notes"]) == 1
 
 
+@pytest.mark.parametrize("own_class", ["Phi3ForCausalLM", "YarnForCausalLM"])
+def test_a_band_under_auto_map_says_how_far_one_key_more_would_move_it(
+    printed, ask, tmp_path, own_class
+):
+    keys = {"model_type": "phi3", "num_hidden_layers": 40, "sliding_window": 2047}
+    keys["auto_map"] = {"AutoModelForCausalLM": f"own.{own_class}"}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    own, wider = (
+        ask(f"reachable.py {stack} --context 128k")["depths"][0]["support"][0][0]
+        for stack in (f"--config {tmp_path}", "--stack window(2048)*40")
+    )
+    for script in SCRIPTS:
+        out = printed(f"{script} --config {tmp_path} --context 128k")
+        assert re.search(f"one key more.* edge back by {own - wider} positions", out)
+
+
+@pytest.mark.parametrize(
+    ("states", "decay"),
+    [("ssm(0.5), ssm", None), ("ssm", None), ("ssm(0.9)", "0.9"), ("ssm(.5), SSM(a=.7)", "0.7")],
+)
+def test_a_states_weights_are_printed_only_for_a_decay_that_was_given(printed, states, decay):
+    out = printed(f"closure.py --stack 'window(8), {states}' --no-measure")
+    assert re.findall(r"weight, ([\d.]+)\^", out) == ([decay] if decay else [])
+    assert ("depends on how fast" in out) == (not decay)
+
+
 def test_closure_speaks_of_the_outputs_own_past_and_ignores_no_flag_in_silence(run):
     assert "reach all of [0, 2]." in run("closure.py --stack 'window(8)*2' --position 2")[1]
     assert "--decay is ignored" in run("closure.py --stack 'window(8), ssm' --decay 0.5")[2]
@@ -234,7 +260,8 @@ def test_progress_shows_only_on_a_terminal_and_ctrl_c_is_quiet(run, monkeypatch,
     monkeypatch.setattr(sys.stderr, "isatty", isatty)
     monkeypatch.setattr(tiled_jacobian, "backward", interrupted)
     status, out, err = run("reachable.py --measure")
-    assert (status, out, "s)" in err) == (130, "", terminal)
+    assert (status, out) == (130, "")
+    assert bool(re.search(r"\rdepth 2 \(\d+ s\)", err)) == terminal
     assert not err.rstrip("\r").rpartition("\r")[2].strip()  # the line is cleared
 
 

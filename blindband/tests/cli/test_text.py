@@ -178,7 +178,7 @@ def test_a_power_of_ten_is_written_as_python_writes_it():
 def test_a_band_that_only_the_stacks_own_state_closes_is_said_to_be_faint(
     printed, script, tmp_path
 ):
-    out = printed(f"{script} --stack ssm(0.5),window(8,4)*8,ssm --no-measure")
+    out = printed(f"{script} --stack ssm(0.5),window(8,4)*8,ssm(0.9) --no-measure")
     assert "Only a recurrent state connects the band [4, 198]" in out
     assert re.search(rf"0.9\^\(i-j\) +{0.9**57:.2e} +{0.9**154:.2e} +{0.9**251:.2e}\n", out)
     assert "recurrent state connects" not in printed(f"{script} --stack ssm,full --no-measure")
