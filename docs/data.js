@@ -1,8 +1,8 @@
 // Written by peers/figures.py, as a script: a page on disk cannot fetch.
 const DATA = {
  "needle": {
-  "model": "window(8, sinks=4)*3 and a top layer; width 32, 2 heads, no position encoding; an SSM with decay a adds 1 - a times each input to its sum",
-  "method": "400 AdamW steps of 64 sequences; one of 8 needle tokens among random fillers; 64 fresh trials for each position and seed, averaged",
+  "model": "window(8, sinks=4)*3 and a top layer",
+  "method": "Each model has four layers. The first three have a window of 8 and 4 sinks, and its chart names the fourth. A token has 32 features, attention has 2 heads, and there is no position encoding. An SSM scales down each token that it adds to its sum, by 0.1 for a decay of 0.9 and by 0.01 for 0.99, so that the sum stays small. Each model was trained with AdamW for 400 steps of 64 sequences, and then tested on 64 new sequences for each position of the needle. The chart shows the mean over 3 such runs.",
   "seeds": [0,1,2],
   "context": 128,
   "chance": 0.125,
@@ -108,7 +108,7 @@ const DATA = {
  },
  "loss": {
   "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-  "method": "next-token loss in nats, in bins of 32 tokens, averaged over the first 2048 tokens of the 6 longest topics of Python 3.11.7's help (pydoc_data); float32; a mask in every layer, with positions left as they are",
+  "method": "The model is HuggingFaceTB/SmolLM2-135M-Instruct, in float32. It read the first 2,048 tokens of each of the 6 longest topics in Python 3.11.7's built-in help. The loss is the mean over those texts, in steps of 32 tokens. To stream, every layer was masked to the sinks and the window, and each token kept its true position.",
   "seeds": [],
   "tokens": [32,64,96,128,160,192,224,256,288,320,352,384,416,448,480,512,544,576,608,640,672,704,736,768,800,832,864,896,928,960,992,1024,1056,1088,1120,1152,1184,1216,1248,1280,1312,1344,1376,1408,1440,1472,1504,1536,1568,1600,1632,1664,1696,1728,1760,1792,1824,1856,1888,1920,1952,1984,2016,2048],
   "full": [3.98,2.97,3.104,2.873,2.496,2.543,2.124,3.194,2.886,2.182,2.293,1.854,2.122,2.204,2.286,2.163,2.259,2.004,2.501,2.201,1.846,2.431,2.152,2.549,2.112,2.175,2.37,2.203,2.62,1.894,1.834,1.83,1.729,2.347,2.239,2.527,2.473,2.37,2.04,1.934,2.556,1.999,1.362,1.799,1.943,2.444,2.449,2.457,2.199,1.54,2.1,2.416,2.288,2.37,2.025,2.063,1.59,2.114,1.974,1.532,2.14,2.142,1.99,2.37],
@@ -125,7 +125,7 @@ const DATA = {
  },
  "retrieval": {
   "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-  "method": "a list of lines 'The code for KEY is VALUE.' with random one-token words, then 'As listed above:' and one line up to its value; right if the top token is the value; 64 lists a point, with 95% Wilson intervals",
+  "method": "The model is HuggingFaceTB/SmolLM2-135M-Instruct. Each line of a list pairs two random words of one token each: a name, such as apple, and its code. After the list come the words \u201cAs listed above:\u201d and one of the lines again, cut off just before its code. The model finds the code if that is its likeliest next token. Each dot is the share of 64 lists in which it did, and each bar is a 95% Wilson confidence interval.",
   "seeds": [0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31,32,33,34,35,36,37,38,39,40,41,42,43,44,45,46,47,48,49,50,51,52,53,54,55,56,57,58,59,60,61,62,63],
   "lengths": [
    {

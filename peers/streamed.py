@@ -41,9 +41,10 @@ def loss(
 
     return {
         "model": name,
-        "method": f"next-token loss in nats, in bins of {BIN} tokens, averaged over the first {n}"
-        f" tokens of the {passages} longest topics of Python {platform.python_version()}'s help"
-        " (pydoc_data); float32; a mask in every layer, with positions left as they are",
+        "method": f"The model is {name}, in float32. It read the first {n:,} tokens of each of the"
+        f" {passages} longest topics in Python {platform.python_version()}'s built-in help. The"
+        f" loss is the mean over those texts, in steps of {BIN} tokens. To stream, every layer was"
+        " masked to the sinks and the window, and each token kept its true position.",
         "seeds": [],
         "tokens": list(range(BIN, n + 1, BIN)),
         "full": curve(bb.Full()),
@@ -97,9 +98,11 @@ def retrieval(name: str, sizes: Sequence[int] = (40, 160), trials: int = 64) -> 
         lengths.append({"pairs": pairs, "context": n, "positions": positions, "stacks": stacks})
     return {
         "model": name,
-        "method": "a list of lines 'The code for KEY is VALUE.' with random one-token words, then"
-        " 'As listed above:' and one line up to its value; right if the top token is the value;"
-        f" {trials} lists a point, with 95% Wilson intervals",
+        "method": f"The model is {name}. Each line of a list pairs two random words of one token"
+        " each: a name, such as apple, and its code. After the list come the words “As listed"
+        " above:” and one of the lines again, cut off just before its code. The model finds the"
+        f" code if that is its likeliest next token. Each dot is the share of {trials} lists in"
+        " which it did, and each bar is a 95% Wilson confidence interval.",
         "seeds": list(range(trials)),
         "lengths": lengths,
     }

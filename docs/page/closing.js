@@ -49,16 +49,17 @@ function drawDecay(figure, settings) {
 
   const weights = DECAYS.map(({a}) => `${weightText(far * Math.log10(a))} with a decay of ${a}`);
   const lostFrom = DECAYS.map(({a}) => `over ${count(Math.floor(-FRACTION_BITS.bfloat16 / Math.log2(a)))} tokens back with a decay of ${a}`);
+  const below = settings.stride ? "the windows and the stride" : "the windows";
   return {
     finding: [
-      far ? `Input ${count(band[0][0])}, the farthest that needs the SSM, weighs ${series(weights)}.`
-        : `${noBandText(settings)}, so the SSM has no band to close.`,
+      far ? `Input ${count(band[0][0])} is the farthest that ${below} miss. In an SSM it would weigh ${series(weights)}.`
+        : `${noBandText(settings)}, so an SSM has no band to close.`,
       `In bfloat16, rounding can lose an input ${lostFrom.join(", or ")}.`,
     ],
   };
 }
 
-/** The rows of closure.py's table, and one for a stride. With a window of 1, no depth helps. */
+/** The rows of closure.py's table, and one for a stride, for windows alone. With a window of 1, no depth helps. */
 function waysToClose({layer, depth, i}) {
   const windows = [layer, depth], stride = closingStride(layer, depth);
   const deeper = closingDepth(layer, i), w = closingWindow(layer, depth, i);
@@ -66,35 +67,47 @@ function waysToClose({layer, depth, i}) {
   return [
     ...deeper ? [{name: `More layers: ${count(deeper)}${pastTheControl}`, stack: [[layer, deeper]]}] : [],
     {name: `A wider window: ${count(w)}`, stack: [[{...layer, w}, depth]]},
-    {name: `A stride of ${count(stride)}`, stack: [[{...layer, stride}, depth]]},
+    {name: `A stride of ${count(stride)}`, stack: [[{...layer, stride}, depth]], stride},
     {name: "One full layer on top", stack: [windows, [FULL, 1]], topKind: "full"},
     {name: "One SSM on top", stack: [windows], topKind: "ssm"},
   ];
 }
 
+/** The windows alone, then one change to them in each row. The reader's own stride is such a change. */
+function priceRows(settings) {
+  const alone = windowsAlone(settings), {layer, depth, topKind} = stackOf(settings), {stride} = layer;
+  const ways = waysToClose(alone).filter(way => (alone.band.length || way.topKind === topKind) && way.stride !== stride);
+  const noStride = way => stride && !way.stride ? ", no stride" : "";
+  return [
+    {name: `Your ${counted(depth, "window layer")} alone`, stack: [[alone.layer, depth]], isChosen: !stride && !topKind},
+    ...stride ? [{name: `Your stride of ${count(stride)}`, stack: [[layer, depth]], isChosen: true}] : [],
+    ...ways.map(way => ({...way, name: way.name + noStride(way), isChosen: way.topKind === topKind})),
+    {name: "Full in every layer", stack: [[FULL, depth]]},
+  ];
+}
+
 function drawPrices(figure, settings) {
-  const stack = stackOf(settings), {layer, depth, topKind, band, n, i} = stack;
-  const yours = [[layer, depth]], windows = [[{...layer, stride: 0}, depth]], allFull = [[FULL, depth]];
-  const times = (layers, part = "scores") => rounded(price(layers, n)[part] / price(windows, n)[part]);
+  const {layer, depth, band, n, i} = stackOf(settings), alone = windowsAlone(settings);
+  const windows = [alone.layer, depth];
+  const times = (layers, part = "scores") => rounded(price(layers, n)[part] / price([windows], n)[part]);
   const ssmCosts = {scores: `+ ${count(n)} steps`, cached: "+ 1 state"};
   const cell = (way, part) => element(
     "td", {}, count(price(way.stack, n)[part]), " ",
     element("small", {}, way.topKind === "ssm" ? ssmCosts[part] : `× ${times(way.stack, part)}`),
   );
-  const ways = [
-    {name: `Your ${counted(depth, "window layer")}${layer.stride ? ", with the stride" : ""}`, stack: yours, topKind: null},
-    ...waysToClose(stack).filter(way => band.length || way.topKind === topKind),
-    {name: "Full in every layer", stack: allFull},
-  ];
-  figure.querySelector("tbody").replaceChildren(...ways.map(way => element(
-    "tr", {className: way.topKind === topKind ? "chosen" : ""}, element("th", {scope: "row"}, way.name),
+  figure.querySelector("tbody").replaceChildren(...priceRows(settings).map(way => element(
+    "tr", {className: way.isChosen ? "chosen" : ""}, element("th", {scope: "row"}, way.name),
     cell(way, "scores"), cell(way, "cached"),
   )));
-  const finding = !band.length ? [`${noBandText(settings)}.`] : [
-    `One full layer closes the band, at ${times([...yours, [FULL, 1]])} times the scores of the windows alone.`,
-    `Output ${count(i)} is blind to ${counted(sizeOf(band), "input")} in the first row, and to none in the others.`,
+
+  const finding = !alone.band.length ? [`${noBandText(settings)}.`] : [
+    `One full layer on the windows alone closes the band, at ${times([windows, [FULL, 1]])} times their scores.`,
+    `Without it, they leave output ${count(i)} blind to ${counted(sizeOf(alone.band), "input")}.`,
   ];
-  if (layer.stride) finding.push(`The stride multiplies the windows’ scores by ${times(yours)}.`);
+  if (layer.stride) {
+    const blind = band.length ? counted(sizeOf(band), "input") : "nothing";
+    finding.push(`Your stride leaves ${blind} blind, at ${times([[layer, depth]])} times their scores.`);
+  }
   return {finding};
 }
 

@@ -15,14 +15,15 @@ function settingsOf(button) {
   return Object.fromEntries([...LAYER_KEYS, "context", "position", "trained"].map(key => [key, settings[key]]));
 }
 const isModel = (button, settings) => LAYER_KEYS.every(key => settings[key] === settingsOf(button)[key]);
+const modelButtons = () => everyElement(".models button:not(:last-child)");
+const modelOf = settings => modelButtons().find(button => isModel(button, settings));
 
 /** One row of the picture: the tokens that reach the output through that many window layers. */
 function drawReached(paint, x, {layer, topKind, i}, hops) {
   if (!hops) return paint([[0, i]], topKind);  // the top layer's own row
   const edge = edgeOf(layer, hops, i), sinks = Math.min(layer.sinks, i + 1), between = [sinks, edge - 1];
-  if (topKind) {
-    paint([between], topKind);
-  } else if (x(layer.stride) - x(0) >= LEAST_STRIDE_DRAWN) {
+  if (topKind) paint([between], topKind);  // under the stride, so it shows only where it is needed
+  if (x(layer.stride) - x(0) >= LEAST_STRIDE_DRAWN) {
     paint(complement(blindSpans(layer, hops, i), ...between), "stride");
   } else if (layer.stride && sinks < edge) {
     const share = 1 - blindCount(layer, hops, i) / (edge - sinks);
@@ -79,10 +80,12 @@ function reachFinding({gaps, i}, condition = "") {
 
 function depthFinding(stack) {
   const {layer, topKind, band, i} = stack, depth = closingDepth(layer, i);
-  const without = `Without the ${topKind === "full" ? "full layer" : "SSM"} on top`;
-  if (topKind) return `${without}, it would be blind to ${band.length ? counted(sizeOf(band), "input") : "none"}.`;
-  if (!depth) return "More layers would not help, because a window of 1 passes nothing on.";
   const stride = layer.stride ? ` with a stride of ${count(layer.stride)}` : "";
+  if (topKind) {
+    const top = topKind === "full" ? "full layer" : "SSM", blind = band.length ? counted(sizeOf(band), "input") : "nothing";
+    return `Without the ${top} on top, the windows${stride} would leave it blind to ${blind}.`;
+  }
+  if (!depth) return "More layers would not help, because a window of 1 passes nothing on.";
   return `To leave nothing blind ${forOutput(stack)}, it takes ${counted(depth, "window layer")}${stride}.`;
 }
 
@@ -113,8 +116,8 @@ function drawCone(figure, settings) {
   }
   drawStrip(sheet, x, stack);
 
-  const models = everyElement(".models button:not(:last-child)"), model = models.find(x => isModel(x, settings));
-  for (const button of models) button.ariaPressed = button === model;
+  const model = modelOf(settings);
+  for (const button of modelButtons()) button.ariaPressed = button === model;
   return {
     finding: [...reachFinding(stack), model ? modelFinding(model) : depthFinding(stack)],
     pick: (across, down) => across >= x.from && down <= y.from ? {position: x.valueAt(across)} : {},

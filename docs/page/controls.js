@@ -2,8 +2,8 @@
 // Each control takes change({key: value}, complaint), and returns a function that shows the settings in it.
 "use strict";
 
-const MOST_EVEN = 128;  // a slider that goes past this has STOPS_A_DOUBLING stops to each doubling
-const STOPS_A_DOUBLING = 8;
+const MOST_EVEN = 127;  // a slider that goes past this has STOPS_A_DOUBLING stops to each doubling
+const STOPS_A_DOUBLING = 8;  // enough to stop at every whole number up to 13
 const POSITION_STOPS = 512;
 const MOST_QUOTED = 60;  // characters of the reader's text in a notice
 
@@ -49,15 +49,18 @@ function numberControl(box, key, name, change) {
   const slider = element("input", {type: "range", ariaLabel: name});
   box.classList.add("number");
   box.replaceChildren(element("label", {}, name, field), slider);
-  let isLanding;  // Chromium centres the thumb under a finger as it lands, which is no drag
-  slider.onpointerdown = ({pointerType}) => { isLanding = pointerType === "touch"; };
-  slider.onpointermove = slider.onpointerleave = () => { isLanding = false; };
+  let shown;
+  moveFromBox(box, slider, () => {
+    const value = shown[key];
+    return () => change({[key]: value});
+  });
   return settings => {
+    shown = settings;
     const stops = stopsOf(key, settings), value = valueOf(key, settings);
     field.value = slider.ariaValueText = count(value);
     slider.max = stops.length - 1;
     slider.value = nearestIndex(stops, value);
-    slider.oninput = () => change(isLanding ? {} : {[key]: stops[slider.value]});
+    slider.oninput = () => change({[key]: stops[slider.value]});
     field.onchange = () => {
       const {value, complaint} = readTyped(key, field.value, settings);
       change({[key]: value}, complaint);

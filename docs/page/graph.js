@@ -27,10 +27,11 @@ const sourcesOf = net => spread(OUTPUT, net.depth, (i, j) => arrowKind(net, i, j
 /** In each row, the tokens that an input has a path to. */
 const influenceOf = (net, input) => spread(input, net.depth, (j, i) => arrowKind(net, i, j));
 
-/** One token in each row, from an input that is a source to the output. */
+/** One token in each row, from an input that is a source to the output: by way of a sink, if that reads ahead. */
 function pathFrom(net, sources, input) {
-  const path = [input];
-  for (const row of sources.slice(1)) {
+  const sink = net.sinks - 1, isShortcut = arrowKind(net, sink, input) === "full" && sources[1][sink];
+  const path = isShortcut ? [input, sink] : [input];
+  for (const row of sources.slice(path.length)) {
     const here = path.at(-1);
     path.push(row.findLastIndex((isSource, i) => isSource && arrowKind(net, i, here)));
   }

@@ -24,10 +24,11 @@ function commandsFor(settings) {
   if (settings.position !== null) flags += ` --position ${i}`;
   if (settings.rope === "on") flags += ` --rope ${Number(ropeScale(settings).toPrecision(6))}`;
   const command = (script, stack, more = "") => `python ${script}.py --stack "${stack}" ${flags}${more}\n`;
-  // closure.py puts each top layer on the stack itself, so it is given the windows alone.
+  const decay = band.length ? ` --decay ${settings.top.match(/[\d.]+/) ?? DECAYS[0].a}` : "";
+  // closure.py prints the table of prices, which starts from the windows alone.
   return command("reachable", windows(layer.stride) + (topKind ? `, ${settings.top}` : ""))
-    + command("closure", windows(layer.stride), ` --decay ${settings.top.match(/[\d.]+/) ?? DECAYS[0].a}`)
-    + (band.length ? command("reachable", windows(closingStride(layer, depth))) : "");
+    + command("closure", windows(0), decay)
+    + (windowsAlone(settings).band.length ? command("reachable", windows(closingStride(layer, depth))) : "");
 }
 
 /** Only a sentence that has changed is replaced, so that a screen reader repeats no other. */
@@ -89,21 +90,27 @@ function holdStill(thing, redraw) {
   if (thing.isConnected) scrollBy(0, Math.round(topOf(thing) - top));
 }
 
+/** What a model's button has set that its own figure has no control for. */
+function unseenText(figure, before) {
+  const unseen = differing(settings, before).filter(key => !hasControl(figure, key));
+  return unseen.length ? `That also sets ${settingsText(unseen)}.` : "";
+}
+
 /** Apply what the reader did in a control or a picture, and say what else came of it. */
 function change(box, changes, complaint) {
   const figure = box.closest("figure"), before = settings;
   speakFrom(figure);
   holdStill(figure, () => show(changed(settings, changes)));
-  const also = differing(settings, before), unseen = also.filter(key => key !== "position" && !hasControl(figure, key));
-  const unpins = changes.context && also.includes("position");
-  const text = [
-    complaint,
-    changes.context && unseen.length && `That also sets ${settingsText(unseen)}.`,
-    unpins && `The output is no longer pinned at ${count(before.position)}.`,
-  ].filter(Boolean).join(" ");
-  if (text || box !== unpinnedBy) {  // or the rest of a drag would wipe the news
+
+  const news = [complaint];
+  if (box.matches("[data-sets]")) news.push(unseenText(figure, before));
+  const dropsThePin = "context" in changes && settings.position !== before.position;
+  if (dropsThePin) news.push(`The output is no longer pinned at ${count(before.position)}.`);
+  const text = news.filter(Boolean).join(" ");
+  const isSameDrag = box === unpinnedBy;  // whose later steps must not wipe the news of the pin
+  if (text || !isSameDrag) {
     notify(text, topOf(box) < innerHeight / 2);
-    unpinnedBy = unpins && box;
+    unpinnedBy = dropsThePin ? box : null;
   }
   addressTimer = setTimeout(writeAddress, ADDRESS_DELAY);
 }
@@ -113,8 +120,9 @@ const pickedIn = (figure, x, y) => Object.fromEntries(
   Object.entries(picks[figure.id](x, y)).map(([key, value]) => [key, nearestAllowed(key, value, settings)]),
 );
 
-/** One that draws the stride and the top layer, if either is set; else the one with most of these controls. */
+/** One that names the model, or draws the stride and the top layer; else the one with most of these controls. */
 function figureFor(keys) {
+  if (modelOf(settings)) return byId("sizes");
   if (aloneText(settings)) return byId("closing");
   const shown = figure => keys.filter(key => hasControl(figure, key)).length;
   return figures.reduce((best, figure) => shown(figure) > shown(best) ? figure : best);

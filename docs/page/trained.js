@@ -43,7 +43,8 @@ function drawNeedle(figure, {needle}) {
   sheet.lines(range(context, j => [[x(j), top + 2], [x(j), bottom - 2]]), "thin blind");
   sheet.text("tokens", 0, (top + bottom) / 2, "soft", "start");
   sheet.dot(x(needle), (top + bottom) / 2, 8, "ink handle");
-  sheet.text("← needle →", x(needle), top - 11, "finding ink");
+  const canDrag = matchMedia("(any-pointer: fine)").matches;  // a finger taps, and a mouse drags too
+  sheet.text(canDrag ? "← needle →" : "needle", x(needle), top - 11, "finding ink");
 
   const [windows, ...others] = Object.entries(tops).map(([top, {accuracy}]) => ({
     name: NEEDLE_MODELS[top].name, right: percent(accuracy[needle]),
@@ -129,7 +130,6 @@ function drawRetrieval(figure, {pairs, place}) {
   };
 }
 
-function methodText({model, method, seeds}) {
-  const seeded = seeds.length ? ` The random seeds were ${seeds[0]} to ${seeds.at(-1)}.` : "";
-  return `The model: ${model}. The method: ${method}.${seeded}`;
+function methodText({method, seeds}) {
+  return seeds.length ? `${method} The random seeds were ${seeds[0]} to ${seeds.at(-1)}.` : method;
 }

@@ -36,5 +36,10 @@ def page(browser):
 
 
 @pytest.fixture
+def touch_laptop(browser):
+    yield from opened(browser, viewport={"width": 1100, "height": 700}, has_touch=True)
+
+
+@pytest.fixture
 def phone(browser):
     yield from opened(browser, viewport=PHONE, has_touch=True, is_mobile=True)

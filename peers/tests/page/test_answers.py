@@ -65,19 +65,22 @@ def check_claims(link, said):
 
     for figure in ("decay", "prices"):
         assert ("windows leave nothing blind" in said[figure][0]) == (not len(plain)), link
-        assert ("stride closes" in said[figure][0]) == (len(plain) > 0 == len(band)), link
+    assert ("stride closes" in said["decay"][0]) == (len(plain) > 0 == len(band)), link
+    stride, blind = [link["stride"]] if link["stride"] else [], [size(band)] if len(band) else []
     if link["top"] != "none":
-        assert numbers(said["sizes"][-1]) == ([size(band)] if len(band) else []), link
+        assert numbers(said["sizes"][-1]) == stride + blind, link
 
     def times(layers, base=windows, more=1):
         return pytest.approx(plan.price(layers, more * n)[0] / plan.price(base, n)[0], rel=0.005)
 
     if len(band):
         assert numbers(said["decay"][0])[0] == band[0, 0], link
-        assert decimals(said["prices"][0]) == [times([*below, bb.Full()])], link
-        assert numbers(said["prices"][1]) == [i, size(band)], link
-    if link["stride"]:
-        assert decimals(said["prices"][-1]) == [times(below)], link
+        assert "would weigh" in said["decay"][0] and ("stride" in said["decay"][0]) == bool(stride)
+    if len(plain):
+        assert decimals(said["prices"][0]) == [times([*windows, bb.Full()])], link
+        assert numbers(said["prices"][1]) == [i, size(plain)], link
+    if stride:
+        assert decimals(said["prices"][-1]) == [*blind, times(below)], link
     full = [bb.Full()] * link["depth"]
     assert decimals(said["wall"][1]) == [times(stack, stack, 2), times(full, full, 2)], link
 
@@ -143,6 +146,8 @@ def test_the_first_figure_is_the_packages_in_every_row(page):
         rows, at = np.divmod([places.index(dot[:2]) for dot in followed], 20)
         if j in support(depth):
             assert (at[0], at[-1]) == (j, 19) and mask[at[1:], at[:-1]].all() and "path" in fate
+            if link["toy-ahead"] == "on" and depth > 1 and j > 1:  # as the text says
+                assert at[1] < 2 and at[2] == 19, link
         else:
             moved = [i for i in range(20) if j in support(depth, i)]
             assert at[rows == depth].tolist() == moved and numbers(fate) == [j, moved[-1]], link
@@ -168,11 +173,13 @@ def answer(page, script, capsys, *more):
     _, name, *flags = shlex.split(line)
     assert name == f"{script.__name__.rpartition('.')[2]}.py"
     assert script.main([*flags, "--no-measure", *more]) == 0
-    return capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert "ignored" not in out + err
+    return out
 
 
 def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys):
-    for link in [{"top": "ssm(0.9)"}, {"top": "full"}, *random_links(25, seed=1)]:
+    for link in [{"top": "ssm(0.9)"}, {"top": "full"}, {"depth": 36}, *random_links(25, seed=1)]:
         visit(page, link)
         said, now = findings(page), settings(page)
         found = json.loads(answer(page, reachable, capsys, "--json"))
@@ -185,19 +192,27 @@ def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys)
             "#prices tbody tr", "x => x.map(y => [...y.cells].map(z => z.innerText))"
         )
         shown = {name: [numbers(cell)[:1] for cell in cells] for name, *cells in rows}
-        names = {"none": "Your", "depth": "More", "window": "A wider", "full": "One full"}
+        names = {
+            "none": f"Your {now['depth']} window",
+            "depth": "More",
+            "window": "A wider",
+            "full": "One full",
+        }
         names |= {"ssm": "One SSM", "all_full": "Full"}
         for way, bill in found["ways"].items():
             cells = [x for name, x in shown.items() if name.startswith(names[way])]
             assert cells == ([[[bill["scores"]], [bill["cached"]]]] if bill else []), link
         costs = plan.price(stack_of(now), n)[0], found["ways"]["all_full"]["scores"]
         assert numbers(said["wall"][0]) == [n, costs[0], now["depth"], costs[1]], link
+        if now["stride"]:
+            own = plan.price(stack_of(now | {"top": "none"}), n)
+            assert shown[f"Your stride of {now['stride']:,}"] == [[x] for x in own]
+            assert all(re.search("stride|alone|every layer", name) for name in shown)
         if not found["blind"]:
             continue
 
-        wider, strided = (
-            next(x for x in shown if x.startswith(y)) for y in ("A wider", "A stride")
-        )
+        wider = next(x for x in shown if x.startswith("A wider"))
+        strided = [x for x in shown if "stride of" in x][-1]
         assert numbers(wider) == [found["closing_window"]]
         _, _, *flags = shlex.split(page.inner_text("#commands").splitlines()[2])
         assert reachable.main([*flags, "--no-measure", "--json"]) == 0
@@ -208,9 +223,56 @@ def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys)
         assert "steps" in next(cells[1] for cells in rows if cells[0].startswith("One SSM"))
         alone = plan.price([replace(x, stride=None) for x in layers], n)[0]
         assert decimals(rows[-1][1])[-1] == pytest.approx(costs[1] / alone, rel=0.005)
+        if now["stride"]:  # the chart of weights counts it, and closure.py is not given it
+            continue
         printed = re.search(r"weight, ([\d.]+)\^.* (\S+)\n", answer(page, closure, capsys))
         assert printed[1] == ("0.99" if now["top"] == "ssm(0.99)" else "0.9")
         assert re.search(rf" {printed[2]} with a decay of {printed[1]}\b", said["decay"][0]), link
+
+
+@pytest.mark.parametrize("stride", [64, 50, 20])
+def test_under_a_stride_every_other_way_is_still_priced_and_without_it(page, stride):
+    def rows():
+        return page.locator("#prices tbody tr").all_inner_texts()
+
+    alone = [row for row in rows() if "stride" not in row]
+    visit(page, {"stride": stride})
+    assert [x.replace(", no stride", "") for x in rows() if "stride of" not in x] == alone
+    assert {"More layers: 36, no stride", "A wider window: 33, no stride"} < set(
+        page.locator("#prices th").all_inner_texts()
+    )
+    assert "2.37 times" in findings(page)["prices"][0]
+
+
+def test_the_numbers_in_the_prose_are_the_packages_and_the_datas(page):
+    depth, w, sinks, stride, *rest = decimals(page.inner_text("#stride-cost"))
+    for times, n in np.reshape(rest, (2, 2)):
+        stacks = ([bb.Window(int(w), int(sinks), x)] * int(depth) for x in (int(stride), None))
+        strided, alone = (plan.price(stack, int(n))[0] for stack in stacks)
+        assert float(f"{strided / alone:.3g}") == times
+
+    data, prose = measurements(), " ".join(page.inner_text("main").split())
+    text, streamed = list(data["retrieval"]["lengths"][-1]["stacks"].items())[1]
+    lo, hi = streamed["support"][-1]
+    assert f"{len(bb.parse(text))} layers, the last {hi - lo + 1} tokens" in prose
+    (layer,) = set(bb.parse(data["needle"]["model"].partition(" and")[0]))
+    assert f"three layers with a window of {layer.w} and {layer.sinks} sinks, and they" in prose
+
+
+def test_the_notes_on_method_are_sentences_in_the_articles_words(page):
+    for note in page.locator("[data-method] p").all_text_contents():
+        assert not re.search(r"\*|\w\(|;|\bvalue\b|1 - a", note, re.IGNORECASE), note
+
+
+def test_a_stride_shows_under_a_top_layer(page):
+    paths = "x => x.map(y => y.getAttribute('d'))"
+    visit(page, "stride=64")
+    alone = page.eval_on_selector_all("#closing .strip.stride", paths)
+    visit(page, "stride=64&top=ssm(0.99)")
+    assert alone and page.eval_on_selector_all("#closing .strip.stride", paths) == alone
+    assert page.locator("#closing .strip.ssm + .strip.stride").count()  # so it is drawn over it
+    assert "stride" in page.inner_text("#closing .key")
+    assert "stride of 64" in findings(page)["closing"][-1]
 
 
 def test_what_a_model_is_advised_fits_its_control_and_every_command_runs_as_shown(page, capsys):

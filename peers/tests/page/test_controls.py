@@ -250,6 +250,20 @@ def test_a_shared_link_says_what_it_sets_and_opens_at_that_figure(phone, link, f
     assert phone.is_visible("#notice") == bool(said) and said in phone.inner_text("#notice")
 
 
+def test_a_shared_view_of_a_model_opens_at_a_figure_that_names_it(phone):
+    for button in phone.locator(".models button:not(:last-child)").all():
+        phone.goto(URL)
+        button.click()
+        name = button.inner_text().partition(",")[0]
+        phone.wait_for_url(re.compile("window="))
+        link = phone.url
+        phone.goto("about:blank")
+        phone.goto(link)
+        assert (
+            is_in_view(phone, phone.locator("#sizes svg")) and name in findings(phone)["sizes"][-1]
+        )
+
+
 def test_a_link_opens_at_a_figure_that_is_blind_to_what_its_stack_is(page):
     top = "x => x.find(y => y.getBoundingClientRect().top >= 0).id"
     for link in random_links(20):

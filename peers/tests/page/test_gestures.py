@@ -55,6 +55,39 @@ def test_a_pinch_sets_nothing(phone):
         assert settings(phone) == before
 
 
+@pytest.mark.parametrize("first", ["thumb", "cone"])
+def test_a_pinch_with_one_finger_on_a_thumb_zooms_and_sets_nothing(phone, first):
+    phone.get_by_text("Mistral 7B v0.1").tap()
+    before, thumb = settings(phone), thumb_of(control(phone, "sizes", "window"))
+    paths = {"thumb": thumb + ALONG * (-60, -30), "cone": thumb + (60, 90) + ALONG * (50, 80)}
+    early = paths.pop(first)
+    touch(phone, early, *(late[2:] for late in paths.values()))
+    assert settings(phone) == before and phone.evaluate("visualViewport.scale") > 1.3
+
+
+def test_on_a_touch_laptop_a_track_takes_a_mouses_click_and_still_no_scrolling_finger(touch_laptop):
+    slider = control(touch_laptop, "formula", "depth")
+    assert touch_laptop.evaluate("matchMedia('(any-pointer: coarse)').matches")
+    touch_laptop.mouse.click(*point_in(slider, 0.99))
+    assert settings(touch_laptop)["depth"] == 128
+    touch(touch_laptop, point_in(slider, 0.3) + SCROLLS["setting off sideways"])
+    assert settings(touch_laptop)["depth"] == 128
+
+
+def test_the_layers_slider_stops_at_every_depth_to_12_and_a_finger_can_tell_them_apart(phone):
+    slider, depths = control(phone, "formula", "depth"), []
+    slider.focus()
+    for key in ["Home", *["ArrowRight"] * 11, "End"]:
+        phone.keyboard.press(key)
+        depths.append(settings(phone)["depth"])
+    assert depths == [*range(1, 13), 128]
+    assert (slider.bounding_box()["width"] - THUMB) / int(slider.get_attribute("max")) > 3.5
+
+
+def test_the_needle_has_arrows_only_where_it_can_be_dragged(page, phone):
+    assert "←" in page.text_content("#needle svg") and "←" not in phone.text_content("#needle svg")
+
+
 def test_a_tap_or_a_scroll_on_a_thumb_leaves_it_and_a_short_drag_moves_it(phone):
     slider = control(phone, "formula", "depth")
     assert slider.bounding_box()["height"] >= THUMB
@@ -66,8 +99,8 @@ def test_a_tap_or_a_scroll_on_a_thumb_leaves_it_and_a_short_drag_moves_it(phone)
     assert settings(phone)["depth"] == 8 and phone.evaluate("scrollY") > scrolled + 50
 
     touch(phone, thumb_of(slider) + ALONG * (25, 0))
-    assert settings(phone)["depth"] > 20
-    touch(phone, thumb_of(slider) + ALONG * (-28, 0))
+    assert settings(phone)["depth"] > 12
+    touch(phone, thumb_of(slider) + ALONG * (-36, 0))
     assert settings(phone)["depth"] < 8
 
 
