@@ -17,6 +17,7 @@ DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare ro
 SMALL_CALLS = (1, 2, 3, 4)  # tokens; every order of three such calls is tried
 RANDOM_SCHEDULES, RANDOM_CALLS = 16, 48  # how many, and the most calls in each
 LONG_CONVERSATIONS = 5  # each takes up to a call for every token
+TURNS = 4  # in one more, which has equal parts
 FEW_TOKENS = 3  # enough to fill a window from one short of it, and to pass it
 NEAR_THE_LIMIT = 3  # times the difference that is allowed; right 16-bit models have reached 1.7
 CLEAR_MOVE = 16  # times rounding: a move this large cannot vanish by chance
@@ -76,7 +77,8 @@ def conversations(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
 
     From each cut, a few tokens are decoded, and the second turn is all but the rest. In the long
     ones, the prompt grows from 2 tokens to half of x while the second turn shrinks likewise, and
-    decoding takes what is between. So a window of any size fills during some decoding.
+    decoding takes what is between. So a window of any size fills during some decoding. The last has
+    several turns.
     """
 
     def conversation(prompt: int, turn: int, after: int) -> Schedule:
@@ -90,6 +92,8 @@ def conversations(n: int, cuts: list[int], longest: int) -> Iterator[Schedule]:
     for prompt, turn in zip(sizes, reversed(sizes), strict=True):
         if prompt + turn + turn // 2 < n:
             yield conversation(prompt, turn, after=turn // 2)
+    if (part := n // (2 * TURNS)) > 1:
+        yield (in_pieces(part, longest) + in_pieces(part, 1)) * TURNS
 
 
 def first_turn(schedule: Schedule) -> Schedule:

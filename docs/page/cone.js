@@ -18,6 +18,12 @@ const isModel = (button, settings) => LAYER_KEYS.every(key => settings[key] === 
 const modelButtons = () => everyElement(".models button:not(:last-child)");
 const modelOf = settings => modelButtons().find(button => isModel(button, settings));
 
+/** Paints one row. A share under 1 is a paler shade; or, as that would mix with a top layer's colour, a lower box. */
+const painter = (sheet, x, {topKind}, top, bottom, style = "") => (spans, kind, share = 1) => {
+  if (topKind) sheet.spans(spans, x, bottom - share * (bottom - top), bottom, `${style} ${kind}`);
+  else sheet.spans(spans, x, top, bottom, `${style} ${kind}`, share);
+};
+
 /** One row of the picture: the tokens that reach the output through that many window layers. */
 function drawReached(paint, x, {layer, topKind, i}, hops) {
   if (!hops) return paint([[0, i]], topKind);  // the top layer's own row
@@ -37,7 +43,7 @@ function drawReached(paint, x, {layer, topKind, i}, hops) {
 function drawStrip(sheet, x, stack) {
   const {gaps, depth, i} = stack, bottom = sheet.height - AXIS_HEIGHT, top = bottom - STRIP_HEIGHT;
   const extent = gaps.length ? [gaps[0][0], gaps.at(-1)[1]] : [0, i];
-  const paint = (spans, kind, opacity) => sheet.spans(spans, x, top, bottom, `strip ${kind}`, opacity);
+  const paint = painter(sheet, x, stack, top, bottom, "strip");
   if (gaps.length) paint([extent], "blind");
   drawReached(paint, x, stack, depth);
   if (gaps.length === 1) paint(gaps, "blind");  // again, in case it is thin
@@ -102,7 +108,7 @@ function drawCone(figure, settings) {
   const sheet = new Sheet(figure), layers = topKind ? depth + 1 : depth;
   const x = stripScale(sheet, n), y = scale(0.5, layers + 0.5, sheet.height - STRIP_ROOM - LINE_HEIGHT, CONE_MARGINS.top);
   for (let level = 1; level <= layers; level++) {
-    const paint = (spans, kind, opacity) => sheet.spans(spans, x, y(level + 0.5), y(level - 0.5), kind, opacity);
+    const paint = painter(sheet, x, stack, y(level + 0.5), y(level - 0.5));
     drawReached(paint, x, stack, depth + 1 - level);
   }
   for (const level of wholeTicks(y.lo, y.hi, 4)) sheet.text(count(level), x.from - 8, y(level), "soft", "end");

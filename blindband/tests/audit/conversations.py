@@ -12,6 +12,7 @@ class State:
     seen: int = 0
     decoded: int = 0  # single tokens since the last chunk
     filled_in_decoding: bool = False
+    turns: tuple = ()  # the sizes of the chunks that followed some decoding
 
 
 def ring(w, spoil=None, dtype="float64"):
@@ -33,6 +34,7 @@ def ring(w, spoil=None, dtype="float64"):
             state,
             kept=rows[-w:],
             seen=state.seen + len(x),
+            turns=(*state.turns, len(x)) if len(x) > 1 and state.decoded else state.turns,
             decoded=state.decoded + 1 if len(x) == 1 else 0,
             filled_in_decoding=state.filled_in_decoding or (len(x) == 1 and state.seen == w - 1),
         )

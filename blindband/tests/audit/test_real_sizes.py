@@ -154,6 +154,15 @@ def test_a_window_of_any_size_fills_during_decoding_before_a_second_turn():
     bb.assert_stream(conversations.ring(180), x)
 
 
+def test_a_conversation_has_a_third_turn():
+    def is_third(state, size):
+        return size > 20 and state.decoded and max(state.turns, default=0) > 20
+
+    step = conversations.ring(64, conversations.halved(is_third))
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(step, np.random.default_rng(0).standard_normal((200, 2)))
+
+
 def test_decoding_goes_on_long_after_a_real_prompt_with_chunked_false_too():
     step = conversations.ring(64, conversations.late_in_decoding(prompt=32, token=299))
     with pytest.raises(AssertionError, match="then 300 calls of 1 token"):

@@ -274,6 +274,11 @@ def test_a_stride_shows_under_a_top_layer(page):
     assert "stride" in page.inner_text("#closing .key")
     assert "stride of 64" in findings(page)["closing"][-1]
 
+    visit(page, "context=16384&stride=64&depth=5&top=full")  # too fine to draw, so it is a share
+    share = size(np.array(bb.reach([bb.Window(8, 4, 64)] * 5, 16384))) / 16384
+    stride, top = (page.locator(f"#closing .strip.{x}").bounding_box() for x in ("stride", "full"))
+    assert stride["height"] / top["height"] == pytest.approx(share, abs=0.01)
+
 
 def test_what_a_model_is_advised_fits_its_control_and_every_command_runs_as_shown(page, capsys):
     for button in page.locator(".models button").all():
