@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 import blindband as bb
-from blindband.tests.audit import conversations, kernels, later, reported
+from blindband.tests.audit import conversations, fresh, kernels, later, reported
 
 # A fault is visible if it moves some output by over both these shares of its size, or of the
 # median size in its head if that is more.
@@ -130,12 +130,14 @@ KERNEL_TRIALS = {
     "activations": partial(trial_in_turn, kernels.activation_faults, own_arrays=True),
     "later": partial(trial_in_turn, later.kernel_faults, own_arrays=True),
     "reported": partial(trial_in_turn, reported.kernel_faults, own_arrays=False),
+    "fresh": partial(trial_in_turn, fresh.kernel_faults, own_arrays=True),
 }
 TRIALS = {
     **KERNEL_TRIALS,
     **{f"long-{x}": partial(f, setting=kernels.long_setting) for x, f in KERNEL_TRIALS.items()},
     "streams": stream_trial,
     "conversations": partial(conversation_trial, conversations.faults),
+    "fresh-conversations": partial(conversation_trial, fresh.conversation_faults),
 }
 
 
