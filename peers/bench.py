@@ -29,7 +29,8 @@ from peers import twins
 
 W, SINKS, DEPTH = 64, 4, 8
 KERNEL_HEADS, KERNEL_WIDTH = (1, 4), 64
-KERNEL_CASES = ((400, 400), (4000, 4000), (1, 16_000))  # queries and keys; the last is decoding
+# Queries, keys and inputs=. One query is a decode step.
+KERNEL_CASES = ((2048, 2048, None), (1, 2**14, None), (1, 2**17, None), (1, 2**17, [0]))
 PEERS = {
     4096: {"PyTorch, dense mask": twins.dense_influence},
     32768: {"PyTorch, blocked": twins.blocked_influence, "JAX, blocked, jit": twins.jax_influence},
@@ -66,7 +67,7 @@ def alone(n: int, rounds: int) -> None:
     print(f"{n:>9,}  {'blindband':<20} {best:7.2f} s {kilobytes * 1024 / 1e9:6.2f} GB at peak")
 
 
-def kernel_audit(queries: int, n: int, rounds: int) -> None:
+def kernel_audit(queries: int, n: int, inputs: list[int] | None, rounds: int) -> None:
     """Against the time of the calls that it makes. The memory is NumPy's, so without SDPA's."""
     q, k, v = np.random.default_rng(0).standard_normal((3, *KERNEL_HEADS, n, KERNEL_WIDTH), "f")
     q, at = q[:, :, -queries:].copy(), np.arange(n)
@@ -80,7 +81,7 @@ def kernel_audit(queries: int, n: int, rounds: int) -> None:
         calls.append(time.perf_counter() - start)
         return out.numpy()
 
-    audit = partial(bb.assert_kernel, kernel, q, k, v, bb.Window(W, SINKS))
+    audit = partial(bb.assert_kernel, kernel, q, k, v, bb.Window(W, SINKS), inputs=inputs)
     tracemalloc.start()
     audit()
     peak = tracemalloc.get_traced_memory()[1]
@@ -91,8 +92,9 @@ def kernel_audit(queries: int, n: int, rounds: int) -> None:
         runs.append((seconds(audit), sum(calls)))
     best, inside = min(runs)
     print(
-        f"{n:>9,}  assert_kernel, {queries:,} queries: {best:.2f} s, {inside:.2f} s of it in"
-        f" {len(calls)} calls of SDPA; {peak / 1e6:.0f} MB at peak, {peak / k.nbytes:.1f} times k"
+        f"{n:>9,}  assert_kernel, {queries:,} queries, inputs={inputs}: {best:.2f} s,"
+        f" {inside:.2f} s of it in {len(calls)} calls of SDPA; {peak / 1e6:.0f} MB at peak,"
+        f" {peak / k.nbytes:.1f} times k"
     )
 
 
@@ -109,8 +111,8 @@ def main() -> None:
             for n in (2**20 // 100, 2**20 // 10, 2**17, 2**20):
                 alone(n, args.rounds)
     if args.only != "influence":
-        for queries, n in KERNEL_CASES:
-            kernel_audit(queries, n, args.rounds)
+        for queries, n, inputs in KERNEL_CASES:
+            kernel_audit(queries, n, inputs, args.rounds)
 
 
 if __name__ == "__main__":
