@@ -61,8 +61,7 @@ class Reference:
         self.output = box(*sample)[:, :, queries]
 
     def weights(self, keys: Ints, run: int = 1) -> Floats:
-        weights = self.box.weights(self.sample.q, self.sample.k, keys, run)
-        return self.box.finite(weights, "random q and k, and a one-hot v")[:, :, self.queries]
+        return self.box.weights(self.sample.q, self.sample.k, keys, run)[:, :, self.queries]
 
 
 @dataclass(frozen=True)

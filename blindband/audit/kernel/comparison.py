@@ -14,14 +14,15 @@ from ..messages import paragraph
 from ..precision import FLOAT32, ROUNDINGS, Precision, shares_off
 from .answer import Answers, Plain, Reference, fitting_scale
 from .calls import Row, first_index
-from .noise import LOUD, Sample, measured_precision, score_spread, shifted
+from .noise import LOUD, Sample, measured_precision, score_spread, shifted, uses_positions
 from .slack import Slack
 
-OWN = "your own arrays"
+OWN, ONE_HOT = "your own arrays", "random q and k, and a one-hot v"
 CEILING = 0.1  # of a row's largest number. On the caller's arrays, no larger difference is silent.
 # Past the whole slack, a difference is not rounding. Right kernels use only a part of it:
 ON_NOISE = 1 / 2  # no more than this on noise, where no scores tie
-USUALLY = 1 / 3  # and seldom more than this on real arrays, so more gets a warning
+USUALLY = 1 / 4  # and seldom more than this on real arrays, so more gets a warning
+NEGLIGIBLE = 1e-3  # of a row's size, or one rounding in float16: too little to warn of
 FAR_SCORE = 120  # float32 holds neither exp(120) nor exp(-120)
 
 
@@ -39,16 +40,20 @@ class Comparison:
         self.answers = answers
         self.queries = answers.queries
         self.noise = noise
-        self.precision = precision
+        self.precision = precision  # a difference that this cannot explain is a fault
+        self.usual = precision  # and one that this would seldom make gets a warning
         self.spread = 1.0  # of the scores on noise; a weight's rounding grows with it
         self.notes: list[str] = []
         if reference := answers.reference:
-            theirs = measured_precision(reference, noise)
-            # Two right functions may round a RoPE angle or a bias apart, and those grow with n.
-            eps = max(precision.eps, theirs.eps, box.n * FLOAT32.eps / ROUNDINGS)
-            self.precision = replace(precision, eps=eps, floor=max(precision.floor, theirs.floor))
+            theirs, keys = measured_precision(reference, noise), answers.allowed.recent_keys()
+            eps, floor = max(precision.eps, theirs.eps), max(precision.floor, theirs.floor)
+            self.usual = replace(precision, eps=eps, floor=floor)
+            # In float32, the rounding of a sum may grow with n, and that of a RoPE angle does.
+            self.precision = replace(self.usual, eps=max(eps, box.n * FLOAT32.eps / ROUNDINGS))
+            if uses_positions(reference, noise, keys, eps):
+                self.usual = self.precision
             # Where a norm undoes the size of k, scores stay large.
-            self.spread = max(1.0, score_spread(reference, noise, answers.allowed.recent_keys()))
+            self.spread = max(1.0, score_spread(reference, noise, keys))
 
     def on_noise(self, keys: Ints) -> Mismatch | None:
         """Tolerate 16-bit rounding at most, and mark what coarser rounding could explain."""
@@ -84,8 +89,10 @@ class Comparison:
         slack = self._slack(values, expected, self.precision)
         if found := self._mismatch(shares, slack.exceeded(shares)):
             return found
-        found = self._past_the_ceiling(outputs, expected)
-        found = found or self._mismatch(shares, slack.exceeded(shares, USUALLY))
+        if self.usual != self.precision:
+            slack = self._slack(values, expected, self.usual)
+        unusual = slack.exceeded(shares, USUALLY) & (shares > NEGLIGIBLE)
+        found = self._past_the_ceiling(outputs, expected) or self._mismatch(shares, unusual)
         return found and replace(found, may_be_rounding=True)
 
     def _past_the_ceiling(self, outputs: Floats, expected: Floats) -> Mismatch | None:
@@ -149,8 +156,10 @@ class Comparison:
         precision = replace(precision, eps=self.spread * precision.eps)
         for block in box.blocks(keys):
             weights = box.weights(self.noise.q, self.noise.k, block)
-            weights = box.finite(weights, "random q and k, and a one-hot v")[:, :, self.queries]
+            weights = box.finite(weights, ONE_HOT)[:, :, self.queries]
             expected = answer.weights(block)
+            if self.answers.reference:
+                self.answers.reference.finite(expected, ONE_HOT)
             larger = np.maximum(np.abs(weights), np.abs(expected))
             wrong = np.abs(weights - expected) > precision.weight_slack(larger, box.n)
             shares = np.abs(weights - expected) / np.where(wrong, larger, np.inf)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...core.arrays import host, least_number, like
 from ...core.intervals import Floats, Ints
-from ..precision import BFLOAT16, FLOAT16, FLOAT32, Precision, check_repeats
+from ..precision import BFLOAT16, FLOAT16, FLOAT32, ROUNDINGS, Precision, check_repeats
 from .calls import Kernel
 
 LOUD = 4  # times the size of the noise, for a change that must show
@@ -67,6 +67,13 @@ def score_spread(box: Kernel, noise: Sample, keys: Ints) -> float:
     scores = np.ma.log(weights) - np.ma.log(level)  # with the zeros left out
     spread = np.sqrt(scores.var(axis=3, ddof=1).mean())
     return float(np.ma.filled(spread, 1.0)) or 1.0
+
+
+def uses_positions(box: Kernel, noise: Sample, keys: Ints, eps: float) -> bool:
+    """Whether these keys get unequal weights though they have one k, as under RoPE or a bias."""
+    weights = np.ma.masked_equal(box.weights(noise.q, noise.k[:, :, :1], keys), 0)
+    least, largest = weights.min(axis=3), weights.max(axis=3)
+    return bool(np.ma.filled(largest - least > ROUNDINGS * eps * largest, False).any())
 
 
 def root_mean_square(x: Floats) -> float:

@@ -101,6 +101,20 @@ def test_wrong_outputs_against_128k_keys_fail(kind, times):
         bb.assert_kernel(faulty, *given, "full", inputs=[0], reference=right)
 
 
+def test_only_a_reference_that_uses_positions_buys_silence_for_rounding_that_grows_with_n():
+    given, right, at = decode_arrays(2**15), decode("float32"), np.c_[: 2**15]
+    faulty = only_on(given, right, lambda out: 1.0015 * out)
+    assert "off by 0.15% of" in said(faulty, *given, "full", inputs=[0], reference=right)
+
+    def with_rope(dtype):
+        angle = at.astype(dtype) * (3 * 0.9 ** np.arange(16)).astype(dtype)
+        turn = np.exp(1j * angle).astype(np.complex64)
+        return lambda q, k, v: right(q, (k.view(np.complex64) * turn).view(np.float32), v)
+
+    assert np.abs(with_rope("f4")(*given) - with_rope("f8")(*given)).max() > 2e-5
+    bb.assert_kernel(with_rope("f4"), *given, "full", inputs=[0], reference=with_rope("f8"))
+
+
 def test_short_rows_of_a_ragged_batch_do_not_set_the_size_of_a_long_one():
     given, lengths = decode_arrays(8192, batch=4), np.array([16, 16, 16, 8192])
     right = decode("bfloat16", np.arange(8192) < lengths[:, None, None, None])
