@@ -1,8 +1,9 @@
 """The audit on random right code, and on the same with one fault.
 
 Run as `python -m blindband.tests.audit.campaign`. A seed decides all of one case. Each kernel is
-audited with `reference=`, and without. It exits 1 if right code fails, if a kernel's fault passes
-that moves a row by over 10% on its own arrays, or if 1% of all faults pass.
+audited with `reference=`, and without. It exits 1 if right code fails, or if a fault passes that
+moves a row by over 10% on the kernel's own arrays. It also exits 1 if 1% of the faults pass, but
+not for the fresh ones: a bar to clear would be a reason to tune on them, or to drop some.
 """
 
 import argparse
@@ -164,7 +165,8 @@ def main():
     silent = max(count["passed"] / count.total() for count in faults.values())
     for way in sorted(rights):
         print(f"{way}: right {dict(rights[way])}; with a fault {dict(faults[way])}")
-    return 1 if alarms or broke_the_promise or silent >= MOST_SILENT else 0
+    too_many_passed = silent >= MOST_SILENT and "fresh" not in args.faults
+    return 1 if alarms or broke_the_promise or too_many_passed else 0
 
 
 if __name__ == "__main__":

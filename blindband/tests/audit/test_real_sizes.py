@@ -107,11 +107,12 @@ def test_only_a_reference_that_uses_positions_buys_silence_for_rounding_that_gro
     assert "off by 0.15% of" in said(faulty, *given, "full", inputs=[0], reference=right)
 
     def with_rope(dtype):
-        angle = at.astype(dtype) * (3 * 0.9 ** np.arange(16)).astype(dtype)
+        angle = at.astype(dtype) * (6 * 0.9 ** np.arange(16)).astype(dtype)
         turn = np.exp(1j * angle).astype(np.complex64)
         return lambda q, k, v: right(q, (k.view(np.complex64) * turn).view(np.float32), v)
 
-    assert np.abs(with_rope("f4")(*given) - with_rope("f8")(*given)).max() > 2e-5
+    coarse, fine = with_rope("f4")(*given), with_rope("f8")(*given)
+    assert np.abs(coarse - fine).max() > 1e-3 * np.abs(fine).max()
     bb.assert_kernel(with_rope("f4"), *given, "full", inputs=[0], reference=with_rope("f8"))
 
 
