@@ -15,7 +15,7 @@ from ..precision import FLOAT32, ROUNDINGS, Precision, shares_off
 from .answer import Answers, Plain, Reference, fitting_scale
 from .calls import Row, first_index
 from .noise import LOUD, Sample, measured_precision, score_spread, shifted, uses_positions
-from .slack import Slack
+from .slack import JIGGLES_TO_BE_SURE, Slack
 
 OWN, ONE_HOT = "your own arrays", "random q and k, and a one-hot v"
 CEILING = 0.1  # of a row's largest number. On the caller's arrays, no larger difference is silent.
@@ -50,8 +50,9 @@ class Comparison:
             self.usual = replace(precision, eps=eps, floor=floor)
             # In float32, the rounding of a sum may grow with n, and that of a RoPE angle does.
             self.precision = replace(self.usual, eps=max(eps, box.n * FLOAT32.eps / ROUNDINGS))
-            if uses_positions(reference, noise, keys, eps):
-                self.usual = self.precision
+            if uses_positions(reference, noise, keys, eps):  # allow as much as noise shows of that
+                apart = shares_off(box(*noise), reference(*noise)).max()
+                self.usual = replace(self.usual, eps=float(np.clip(apart, eps, self.precision.eps)))
             # Where a norm undoes the size of k, scores stay large.
             self.spread = max(1.0, score_spread(reference, noise, keys))
 
@@ -87,7 +88,7 @@ class Comparison:
         outputs = outputs[:, :, self.queries]
         shares = shares_off(outputs, expected)
         slack = self._slack(values, expected, self.precision)
-        if found := self._mismatch(shares, slack.exceeded(shares)):
+        if found := self._mismatch(shares, slack.exceeded(shares, jiggles=JIGGLES_TO_BE_SURE)):
             return found
         if self.usual != self.precision:
             slack = self._slack(values, expected, self.usual)

@@ -1,7 +1,6 @@
 """How far rounding can take each row of an output from the answer."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from ..precision import ROUNDINGS, Precision, shares_off, sizes_of
 from .allowed import Allowed
 from .noise import Sample, jiggled
 
-JIGGLES = 8  # so many that two keys are all but sure to be moved apart in one of them
+# A jiggle moves two keys that nearly tie far enough apart about one time in three.
+JIGGLES, JIGGLES_TO_BE_SURE = 8, 32
 
 
 class Slack:
@@ -39,20 +39,16 @@ class Slack:
         lost += least_number(allowed.box.arrays[2])
         self.direct = ROUNDINGS * (precision.eps + lost / sizes_of(expected))
 
-    @cached_property
-    def sway(self) -> Floats:
-        rng, sway = np.random.default_rng(0), np.zeros(self.expected.shape[:3])
-        for _ in range(JIGGLES):
-            moves = shares_off(self.answer(jiggled(self.sample, self.eps, rng)), self.expected)
-            sway = np.maximum(sway, np.nan_to_num(moves, posinf=0))
-        return sway
-
-    def exceeded(self, shares: Floats, part: float = 1) -> Bools:
+    def exceeded(self, shares: Floats, part: float = 1, jiggles: int = JIGGLES) -> Bools:
         """The rows that are off by more than this part of the slack."""
-        wrong = shares > part * self.direct
-        if not wrong.any():  # the sway is slow to find, and could only excuse more
-            return wrong
-        return shares > part * (self.direct + 2 * self.sway)  # kernel and answer may each sway
+        rng, wrong = np.random.default_rng(0), shares > part * self.direct
+        for _ in range(jiggles):
+            if not wrong.any():
+                break
+            sway = shares_off(self.answer(jiggled(self.sample, self.eps, rng)), self.expected)
+            sway = np.nan_to_num(sway, posinf=0)
+            wrong &= shares > part * (self.direct + 2 * sway)  # kernel and answer may each sway
+        return wrong
 
 
 def _sum_of_values(allowed: Allowed, v: Floats) -> Floats:

@@ -101,19 +101,22 @@ def test_wrong_outputs_against_128k_keys_fail(kind, times):
         bb.assert_kernel(faulty, *given, "full", inputs=[0], reference=right)
 
 
-def test_only_a_reference_that_uses_positions_buys_silence_for_rounding_that_grows_with_n():
+def test_a_long_context_excuses_no_more_than_the_rounding_of_positions_that_was_seen():
     given, right, at = decode_arrays(2**15), decode("float32"), np.c_[: 2**15]
     faulty = only_on(given, right, lambda out: 1.0015 * out)
     assert "off by 0.15% of" in said(faulty, *given, "full", inputs=[0], reference=right)
 
     def with_rope(dtype):
-        angle = at.astype(dtype) * (6 * 0.9 ** np.arange(16)).astype(dtype)
+        angle = at.astype(dtype) * (0.9 ** np.arange(16)).astype(dtype)
         turn = np.exp(1j * angle).astype(np.complex64)
         return lambda q, k, v: right(q, (k.view(np.complex64) * turn).view(np.float32), v)
 
+    given[0] *= 5
     coarse, fine = with_rope("f4")(*given), with_rope("f8")(*given)
     assert np.abs(coarse - fine).max() > 1e-3 * np.abs(fine).max()
     bb.assert_kernel(with_rope("f4"), *given, "full", inputs=[0], reference=with_rope("f8"))
+    faulty = only_on(given, with_rope("f8"), lambda out: 1.002 * out)
+    assert "off by 0.2% of" in said(faulty, *given, "full", inputs=[0], reference=with_rope("f8"))
 
 
 def test_short_rows_of_a_ragged_batch_do_not_set_the_size_of_a_long_one():
