@@ -107,11 +107,11 @@ def test_a_long_context_excuses_no_more_than_the_rounding_of_positions_that_was_
     assert "off by 0.15% of" in said(faulty, *given, "full", inputs=[0], reference=right)
 
     def with_rope(dtype):
-        angle = at.astype(dtype) * (0.9 ** np.arange(16)).astype(dtype)
+        angle = at.astype(dtype) * (3 * 0.9 ** np.arange(16)).astype(dtype)
         turn = np.exp(1j * angle).astype(np.complex64)
         return lambda q, k, v: right(q, (k.view(np.complex64) * turn).view(np.float32), v)
 
-    given[0] *= 5
+    given[0] *= 3
     coarse, fine = with_rope("f4")(*given), with_rope("f8")(*given)
     assert np.abs(coarse - fine).max() > 1e-3 * np.abs(fine).max()
     bb.assert_kernel(with_rope("f4"), *given, "full", inputs=[0], reference=with_rope("f8"))
