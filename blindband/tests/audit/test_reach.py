@@ -169,6 +169,12 @@ def test_faded_moves_that_no_other_input_would_show_are_not_all_tried_again():
     assert len(calls) < 1.2 * n
 
 
+def test_a_sharp_softmax_over_many_inputs_is_tried_again_until_every_pair_moves():
+    f, x = attention(window(8), norm=False), 3 * noise(400, "f4")
+    assert not bb.probe(f, x)[window(8)(*np.ogrid[:400, :400])].all()
+    bb.assert_reach(f, x, "window(8)")
+
+
 def test_a_check_that_could_not_fail_warns():
     with pytest.warns(UserWarning, match=r"hides window\(4\): check layer by layer"):
         bb.assert_reach(attention(window(99), 2), noise(16), [bb.Window(4), bb.Full()])
