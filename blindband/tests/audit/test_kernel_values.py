@@ -57,10 +57,10 @@ def test_a_difference_that_rounding_could_make_but_seldom_does_gets_a_warning():
     given = [kernels.rounded(x, "bfloat16") for x in arrays()]
 
     def f(q, k, v):
-        times = 1.05 if np.array_equal(v, given[2]) else 1
+        times = 1.03 if np.array_equal(v, given[2]) else 1
         return kernels.rounded(times * RIGHT(q, k, v), "bfloat16")
 
-    with pytest.warns(UserWarning, match="(?s)off by 5.*rounding could explain"):
+    with pytest.warns(UserWarning, match="(?s)off by 3.*rounding could explain"):
         bb.assert_kernel(f, *given, W4, reference=RIGHT)
 
 
@@ -68,7 +68,7 @@ def test_among_thousands_of_rows_no_tie_that_rounding_breaks_is_called_a_fault()
     def eager(q, k, v):
         return with_scores(lambda s: kernels.rounded(s, "bfloat16"))(q, k, v)
 
-    q, k, v = arrays(batch=48)
+    q, k, v = arrays(batch=160)
     with pytest.warns(UserWarning, match="rounding could explain"):
         bb.assert_kernel(eager, 30 * q, 30 * k, v, W4, reference=RIGHT)
 
