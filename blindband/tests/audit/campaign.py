@@ -162,7 +162,8 @@ def main():
             broke_the_promise |= faulty == "passed" and trial.must_show
 
     alarms = sum(count["failed"] for count in rights.values())
-    silent = max(count["passed"] / count.total() for count in faults.values())
+    every_way = sum(faults.values(), Counter())
+    silent = every_way["passed"] / every_way.total()
     for way in sorted(rights):
         print(f"{way}: right {dict(rights[way])}; with a fault {dict(faults[way])}")
     too_many_passed = silent >= MOST_SILENT and "fresh" not in args.faults

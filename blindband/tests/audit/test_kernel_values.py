@@ -5,7 +5,7 @@ import pytest
 
 import blindband as bb
 from blindband.audit.kernel import answer
-from blindband.tests.audit import kernels
+from blindband.tests.audit import campaign, kernels
 from blindband.tests.audit.test_kernel import RIGHT, W4, arrays, dots, kernel, window
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -71,6 +71,11 @@ def test_among_thousands_of_rows_no_tie_that_rounding_breaks_is_called_a_fault()
     q, k, v = arrays(batch=160)
     with pytest.warns(UserWarning, match="rounding could explain"):
         bb.assert_kernel(eager, 30 * q, 30 * k, v, W4, reference=RIGHT)
+
+
+def test_a_near_tie_that_eight_jiggles_miss_is_no_fault():
+    right, _ = campaign.TRIALS["later"](80165).outcomes["kernels, with reference="]
+    assert right == "warned"
 
 
 def without_the_maximum(q, k, v):
