@@ -175,7 +175,10 @@ class KernelAudit:
     def _read_weights_at_zero(self) -> Ints:
         """Returns those of the keys tried that some query may read."""
         box, is_read = self.box, np.zeros(self.box.n, dtype=bool)
-        if self.dependence.output.any() and not np.nan_to_num(box(0.0, 0.0, 1)).any():
+        # If the reference has weights there, the kernel's lack of them is a fault.
+        functions = filter(None, (box, self.reference))
+        has_weights = any(np.nan_to_num(f(0.0, 0.0, 1)).any() for f in functions)
+        if self.dependence.output.any() and not has_weights:
             raise ValueError(
                 "at k = 0 every weight is 0 or NaN, so this is not a softmax: check it with"
                 " assert_reach"

@@ -119,6 +119,18 @@ def test_a_long_context_excuses_no_more_than_the_rounding_of_positions_that_was_
     assert "off by 0.2% of" in said(faulty, *given, "full", inputs=[0], reference=with_rope("f8"))
 
 
+def test_weights_that_all_vanish_at_k_0_are_a_fault_if_the_references_do_not():
+    def flushing(q, k, v):  # float16's least normal number is more than 1/n
+        e = np.exp(q @ k.swapaxes(2, 3) / np.float32(32**0.5))
+        weights = e / e.sum(3, keepdims=True)
+        return weights * (weights > 6e-5) @ v
+
+    with pytest.raises(AssertionError, match="missing past"):
+        bb.assert_kernel(
+            flushing, *decode_arrays(2**15), "full", inputs=[0], reference=decode("f4")
+        )
+
+
 def test_short_rows_of_a_ragged_batch_do_not_set_the_size_of_a_long_one():
     given, lengths = decode_arrays(8192, batch=4), np.array([16, 16, 16, 8192])
     right = decode("bfloat16", np.arange(8192) < lengths[:, None, None, None])
