@@ -107,15 +107,16 @@ def _holes(column: int, strengths: Floats, own: int, is_sink: bool) -> Holes:
     among those. What was due in a hole follows from the two strengths on the input's side of it."""
     first, last = runs(strengths == 0).T
     padded = np.pad(strengths, (0, 2))  # a neighbour past either end is 0
-    is_later = first > own
+    is_later = first > own  # else the hole is before the input, as under a two-sided mask
     one_away = np.where(is_later, padded[first - 1], padded[last + 1])
     two_away = np.where(is_later, padded[first - 2], padded[last + 2])
     due = _next_in_decline(two_away, one_away)
 
     due[(first <= own) & (own <= last)] = np.inf  # the residual path does not fade
-    is_strong_sink = is_sink and strengths[: min(first[-1], 2)].min(initial=np.inf) > STRONG_SINK
-    if is_strong_sink and last[-1] == len(strengths) - 1:
-        due[-1] = np.inf  # nor does a sink, though relays alone would fade it gently
+    if is_sink and last[-1] == len(strengths) - 1:  # the last hole runs to the end
+        first_readers = strengths[: first[-1]][:2]
+        if (first_readers > STRONG_SINK).all():
+            due[-1] = np.inf  # nor does a sink, though relays alone would fade it gently
     return Holes(column, last - first + 1, due)
 
 

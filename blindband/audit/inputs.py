@@ -75,14 +75,16 @@ def sequence_values(x: Array, segments: Array = None) -> Values:
         raise ValueError(
             f"x has shape {values.shape}: it needs 2 or more positions on axis 0, and no batch"
         )
-    spoilt = non_finite_rows(values) & (segment_ids(segments, len(values)) != PADDING)
+    is_padding = segment_ids(segments, len(values)) == PADDING
+    spoilt = non_finite_rows(values.reshape(len(values), -1)) & ~is_padding
     if spoilt.any():
         raise ValueError(f"x must be finite, but has NaN or infinity at position {spoilt.argmax()}")
     return values
 
 
 def non_finite_rows(values: Values) -> Bools:
-    return np.asarray(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+    """Those with a NaN or infinity anywhere along the last axis."""
+    return np.asarray(~np.isfinite(values).all(axis=-1))
 
 
 def holds_ids(values: Values) -> bool:

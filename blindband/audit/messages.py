@@ -27,7 +27,7 @@ class Wording:
     shows_last_row: bool  # as the example of a fault in the past: a stack's shows its whole depth
 
     def row_name(self, number: int, position: int) -> str:
-        """Queries count from 0 even if they are only the last positions, and keys do too."""
+        """With its position too, where that is not its number, as for a decode step's query 0."""
         name = f"{self.row} {number}"
         return name if number == position else f"{name} (position {position})"
 

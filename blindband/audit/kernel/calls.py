@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.arrays import Array, check_supported, finfo, host, like, no_grad
 from ...core.intervals import Bools, Floats, Ints
-from ..inputs import positions_to_try
+from ..inputs import non_finite_rows, positions_to_try
 from ..messages import READS, attempt, failure
 from ..precision import FLOAT16, FLOAT32
 
@@ -90,7 +90,7 @@ class Kernel:
         return self.call(*(like(x, own) for x, own in pairs))
 
     def non_finite(self, output: Floats) -> list[str]:
-        rows = np.asarray(~np.isfinite(output).all(axis=3))
+        rows = non_finite_rows(output)
         return [f"{self.row_text(first_index(rows))} is NaN or infinite"] if rows.any() else []
 
     def finite(self, output: Floats, inputs: str) -> Floats:

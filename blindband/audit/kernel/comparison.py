@@ -13,7 +13,7 @@ from ...describe import spans_text
 from ..messages import paragraph
 from ..precision import FLOAT32, ROUNDINGS, Precision, shares_off
 from .answer import Answers, Plain, Reference, fitting_scale
-from .calls import Row, first_index
+from .calls import Kernel, Row, first_index
 from .noise import LOUD, Sample, measured_precision, score_spread, shifted, uses_positions
 from .slack import JIGGLES_TO_BE_SURE, Slack
 
@@ -34,9 +34,24 @@ class Mismatch:
     may_be_rounding: bool = False
 
 
+def _joint_precisions(
+    box: Kernel, reference: Kernel, noise: Sample, keys: Ints, kernels: Precision
+) -> tuple[Precision, Precision]:
+    """How far apart a right kernel and its reference may round: at most, and usually."""
+    theirs = measured_precision(reference, noise)
+    eps = max(kernels.eps, theirs.eps)
+    usual = replace(kernels, eps=eps, floor=max(kernels.floor, theirs.floor))
+    # In float32, the rounding of a sum may grow with n, and that of a RoPE angle does.
+    most = replace(usual, eps=max(eps, box.n * FLOAT32.eps / ROUNDINGS))
+    if uses_positions(reference, noise, keys, eps):  # expect as much of that as the noise shows
+        apart = shares_off(box(*noise), reference(*noise)).max()
+        usual = replace(usual, eps=float(np.clip(apart, eps, most.eps)))
+    return most, usual
+
+
 class Comparison:
     def __init__(self, answers: Answers, noise: Sample, precision: Precision) -> None:
-        self.box = box = answers.allowed.box
+        self.box = answers.allowed.box
         self.answers = answers
         self.queries = answers.queries
         self.noise = noise
@@ -45,14 +60,10 @@ class Comparison:
         self.spread = 1.0  # of the scores on noise; a weight's rounding grows with it
         self.notes: list[str] = []
         if reference := answers.reference:
-            theirs, keys = measured_precision(reference, noise), answers.allowed.recent_keys()
-            eps, floor = max(precision.eps, theirs.eps), max(precision.floor, theirs.floor)
-            self.usual = replace(precision, eps=eps, floor=floor)
-            # In float32, the rounding of a sum may grow with n, and that of a RoPE angle does.
-            self.precision = replace(self.usual, eps=max(eps, box.n * FLOAT32.eps / ROUNDINGS))
-            if uses_positions(reference, noise, keys, eps):  # allow as much as noise shows of that
-                apart = shares_off(box(*noise), reference(*noise)).max()
-                self.usual = replace(self.usual, eps=float(np.clip(apart, eps, self.precision.eps)))
+            keys = answers.allowed.recent_keys()
+            self.precision, self.usual = _joint_precisions(
+                self.box, reference, noise, keys, precision
+            )
             # Where a norm undoes the size of k, scores stay large.
             self.spread = max(1.0, score_spread(reference, noise, keys))
 
@@ -90,11 +101,16 @@ class Comparison:
         slack = self._slack(values, expected, self.precision)
         if found := self._mismatch(shares, slack.exceeded(shares, jiggles=JIGGLES_TO_BE_SURE)):
             return found
-        if self.usual != self.precision:
-            slack = self._slack(values, expected, self.usual)
-        unusual = slack.exceeded(shares, USUALLY) & (shares > NEGLIGIBLE)
-        found = self._past_the_ceiling(outputs, expected) or self._mismatch(shares, unusual)
+        found = self._past_the_ceiling(outputs, expected) or self._unusual(values, expected, shares)
         return found and replace(found, may_be_rounding=True)
+
+    def _unusual(self, values: Sample, expected: Floats, shares: Floats) -> Mismatch | None:
+        """The rows that are off by more than right kernels' usually are."""
+        notable = np.where(shares > NEGLIGIBLE, shares, 0.0)
+        if not notable.any():
+            return None
+        slack = self._slack(values, expected, self.usual)
+        return self._mismatch(shares, slack.exceeded(notable, USUALLY))
 
     def _past_the_ceiling(self, outputs: Floats, expected: Floats) -> Mismatch | None:
         """The audit's promise. It knows nothing of rounding, nor of any other row."""

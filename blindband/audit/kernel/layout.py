@@ -3,7 +3,8 @@
 import numpy as np
 
 from ...core.arrays import host, lent, like
-from ...core.intervals import Bools, Floats
+from ...core.intervals import Floats
+from ..inputs import non_finite_rows
 from ..precision import ROUNDINGS, Precision, shares_off
 from .allowed import Allowed
 from .calls import Kernel, first_index
@@ -14,14 +15,10 @@ from .noise import Sample, root_mean_square
 MOST_SLACK = 0.5
 
 
-def _spoilt(x: Floats) -> Bools:
-    return np.asarray(~np.isfinite(x).all(axis=3))
-
-
 def reads_nan(allowed: Allowed) -> bool:
     """Whether the caller's arrays hold NaN or infinity where even a right kernel would read it."""
     box = allowed.box
-    q, k, v = (_spoilt(host(x)) for x in box.arrays)
+    q, k, v = (non_finite_rows(host(x)) for x in box.arrays)
     keys = k | v
     for block in box.blocks(np.flatnonzero(keys.any(axis=(0, 1)))):
         for (b, h), pairs in allowed.by_head(np.arange(box.queries), block):
@@ -32,7 +29,7 @@ def reads_nan(allowed: Allowed) -> bool:
 
 def finite_values(box: Kernel) -> Sample:
     """The caller's values, with 0 at each position that holds a NaN or infinity."""
-    return Sample(*(np.where(_spoilt(x)[..., None], 0, x) for x in map(host, box.arrays)))
+    return Sample(*(np.where(non_finite_rows(x)[..., None], 0, x) for x in map(host, box.arrays)))
 
 
 def output_as_given(box: Kernel) -> Floats:
@@ -55,7 +52,7 @@ def layout_faults(box: Kernel, values: Sample, own: Floats, precision: Precision
         return []
     row = first_index(wrong)
     place = box.row_text(row)
-    if any(_spoilt(host(x)).any() for x in box.arrays) and _spoilt(own)[row]:
+    if any(non_finite_rows(host(x)).any() for x in box.arrays) and non_finite_rows(own)[row]:
         return [f"NaN or infinity leaks from padding or masked positions, e.g. into {place}"]
     return [
         f"{place} has one output for your arrays, with their strides, and another for fresh copies"
