@@ -1,6 +1,6 @@
 """How much of a difference is rounding. Every audit takes its tolerances from here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
@@ -22,10 +22,6 @@ class Precision:
     floor: float  # an attention weight this small may become 0
     stray: float  # how far rounding can move an output that does not read what was changed
     recut: float  # how far two orders of the same sums can differ, as with and without a cache
-
-    def in_16_bits(self) -> "Precision":
-        """No coarser than 16-bit floats, so that noisy code does not set its own tolerance."""
-        return replace(self, eps=min(self.eps, BFLOAT16.eps), floor=min(self.floor, BFLOAT16.floor))
 
     def least_moves(self, outputs: Floats) -> Floats:
         """About the least move that each row of outputs can show."""

@@ -71,9 +71,9 @@ def finfo(array: Array) -> Any:
     return sys.modules.get(library, np).finfo(array.dtype)
 
 
-def least_number(array: Array) -> float:
-    """The least positive number of an array's float type."""
-    return float(finfo(array).tiny) * float(finfo(array).eps)
+def least_number(limits: Any) -> float:
+    """The least positive number of the float type that has these limits."""
+    return float(limits.tiny) * float(limits.eps)
 
 
 def no_grad(array: Array) -> AbstractContextManager[Any]:

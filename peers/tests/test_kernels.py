@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -220,14 +221,24 @@ def test_plain_attention_that_rounds_at_every_step_gets_no_warning(dtype, width)
     bb.assert_kernel(eager, *arrays(200, width=width, dtype=dtype), "full")
 
 
-@pytest.mark.parametrize("n", [16, 300])
-def test_a_kernel_that_rounds_its_weights_to_the_type_of_an_fp8_v_does_not_fail(n):
+@pytest.mark.parametrize(("n", "fails"), [(16, False), (300, True)])
+def test_a_kernel_that_rounds_its_weights_to_fp8_fails_only_if_it_is_10_percent_off(n, fails):
     def kernel(q, k, v):
         s = (q @ k.mT / 4).masked_fill(torch.ones(n, n).triu(1) > 0, -torch.inf)
         return s.softmax(-1).to(v.dtype).float() @ v.float()
 
     q, k, v = arrays(n)
-    assert outcome(bb.assert_kernel, kernel, q, k, v.to(torch.float8_e4m3fn), "full") != "failed"
+    v = v.to(torch.float8_e4m3fn)
+    right = sdpa(q, k, v.float(), is_causal=True)
+    assert ((kernel(q, k, v) - right).abs().amax(3) > 0.1 * right.abs().amax(3)).any() == fails
+    assert (outcome(bb.assert_kernel, kernel, q, k, v, "full") == "failed") == fails
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sdpa_in_bfloat16_with_one_feature_does_not_fail_where_its_values_cancel(seed):
+    torch.manual_seed(seed)
+    given = torch.randn(3, 1, 4, 64, 1).bfloat16()
+    assert outcome(bb.assert_kernel, partial(sdpa, is_causal=True), *given, "full") != "failed"
 
 
 def test_a_function_gets_the_kind_of_array_that_x_is_unless_it_takes_only_numpy():

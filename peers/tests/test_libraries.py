@@ -32,8 +32,8 @@ def test_local_attention_leaves_its_padding_unmasked():
     mask = near.rule(0, 0, torch.arange(27)[:, None], torch.arange(27))
     right = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
     assert off(attend(q, k, v), right) > 0.05
-    with pytest.warns(
-        UserWarning, match=r"(?s)queries \[16, 26\] differ.*weights sum to 0\.\d+ to"
+    with pytest.raises(
+        AssertionError, match=r"(?s)queries \[16, 26\] differ.*weights sum to 0\.\d+ to"
     ):
         bb.assert_kernel(attend, q, k, v, near)
 

@@ -12,53 +12,64 @@ from ...core.limits import MAX_MASKED, whole_number
 from ...core.tiled_jacobian import TILE
 from ..inputs import PADDING, places, segment_ids
 from ..length import refuse_if_too_short
-from .calls import Head, Kernel
+from .given import Given, Head
 
 RUNS_AT_EACH_END = 2  # of a query's keys, whose edges are tried; a stride makes thousands
 PAIRS_AT_A_TIME = 2**18  # few calls of a Mask's rule, and little memory
 
 
 class Allowed:
-    def __init__(self, box: Kernel, layer: Attention, segments: Array, lengths: Array) -> None:
-        self.box = box
+    def __init__(self, given: Given, layer: Attention, segments: Array, lengths: Array) -> None:
+        self.given = given
         self.layer = layer
         self.mask = layer if isinstance(layer, Mask) else None
         self._check_fit()
-        self.width = box.n if self.mask else width(layer, box.n)  # the keys near a tile of queries
-        ends = _ends(lengths, box)[:, None]
-        ids = segment_ids(segments, box.batch, box.n)
-        self.ids: Ints = np.where(np.arange(box.n) < ends, ids, PADDING)  # (batch, keys)
+        self.width = (
+            given.n if self.mask else width(layer, given.n)
+        )  # the keys near a tile of queries
+        ends = _ends(lengths, given)[:, None]
+        ids = segment_ids(segments, given.batch, given.n)
+        self.ids: Ints = np.where(np.arange(given.n) < ends, ids, PADDING)  # (batch, keys)
         self.places: Ints = np.array([places(row) for row in self.ids])
-        self.positions: Ints = ends - box.queries + np.arange(box.queries)  # (batch, queries)
-        query_ids = np.take_along_axis(self.ids, np.maximum(self.positions, 0), axis=1)
+        self.positions: Ints = ends - given.queries + np.arange(given.queries)  # (batch, queries)
+        own_keys = np.maximum(self.positions, 0)
+        query_ids = np.take_along_axis(self.ids, own_keys, axis=1)
         self.query_ids: Ints = np.where(self.positions < 0, PADDING, query_ids)
+        self.query_places: Ints = np.take_along_axis(self.places, own_keys, axis=1)
+        # These are (batch, heads, queries).
+        self.padding: Bools = np.repeat(self.query_ids[:, None] == PADDING, given.heads, axis=1)
+        self.keyless: Bools = self._allowed_no_key() & ~self.padding
+        self.ignored: Bools = self.padding | self.keyless  # they have no weights to look at
 
     def refuse_if_too_short(self) -> None:
-        what, longest = "the longest segment" if self.ids.any() else "k", int(self.places.max()) + 1
-        refuse_if_too_short([self.layer], longest, what, self.box.swapped_hint)
+        what = "the longest segment with a query" if self.ids.any() else "k"
+        longest = int(self.query_places.max(where=self.query_ids != PADDING, initial=0)) + 1
+        refuse_if_too_short([self.layer], longest, what, self.given.swapped_hint)
 
     def _check_fit(self) -> None:
-        box, mask = self.box, self.mask
+        given, mask = self.given, self.mask
         if not mask:
-            self.layer.check_context(box.n)
+            self.layer.check_context(given.n)
             return
-        whole_number("with a Mask, context", box.n, most=MAX_MASKED)
-        if mask.shape not in (None, (box.n, box.n), (box.queries, box.n)):
+        whole_number("with a Mask, context", given.n, most=MAX_MASKED)
+        if mask.shape not in (None, (given.n, given.n), (given.queries, given.n)):
             raise ValueError(
-                f"a Mask has shape {mask.shape}, but there are {box.queries} queries and"
-                f" {box.n} keys"
+                f"a Mask has shape {mask.shape}, but there are {given.queries} queries and"
+                f" {given.n} keys"
             )
-        if mask.heads not in (1, box.heads) or mask.batch not in (1, box.batch):
-            raise ValueError(f"the Mask's batch and heads are not q's, {box.batch} and {box.heads}")
+        if mask.heads not in (1, given.heads) or mask.batch not in (1, given.batch):
+            raise ValueError(
+                f"the Mask's batch and heads are not q's, {given.batch} and {given.heads}"
+            )
 
     def pairs(self, head: Head, queries: Ints, keys: Ints) -> Bools:
         """(queries, keys). Each segment counts its positions from 0."""
         b, h = head
-        q = self.places[b, np.maximum(self.positions[b, queries], 0), None]
+        q = self.query_places[b, queries, None]
         k = self.places[b, keys]
         if not self.mask:
             allowed = self.layer.allows(q, k)
-        elif self.mask.shape in (None, (self.box.n, self.box.n)):
+        elif self.mask.shape in (None, (self.given.n, self.given.n)):
             allowed = self.mask.head(b, h, q, k)
         else:  # an array with a row for each query is taken as it stands
             allowed = self.mask.head(b, h, queries[:, None], keys)
@@ -66,11 +77,11 @@ class Allowed:
         return allowed & own & (self.ids[b, keys] != PADDING)
 
     def row(self, head: Head, query: int) -> Bools:
-        return self.pairs(head, np.array([query]), np.arange(self.box.n))[0]
+        return self.pairs(head, np.array([query]), np.arange(self.given.n))[0]
 
     def by_head(self, queries: Ints, keys: Ints) -> Iterator[tuple[Head, Bools]]:
         """The pairs of each head in turn. Only a Mask's differ within a batch row."""
-        for b, h in self.box.every_head:
+        for b, h in self.given.every_head:
             if h == 0 or self.mask:
                 allowed = self.pairs((b, h), queries, keys)
             yield (b, h), allowed
@@ -83,34 +94,37 @@ class Allowed:
     def nearby_keys(self, b: int, queries: Ints) -> Ints:
         """All that these queries may read, and perhaps some more."""
         if self.mask:
-            return np.arange(self.box.n)
-        own = np.unique(self.places[b, self.positions[b, queries]])
-        return np.flatnonzero(np.isin(self.places[b], self.layer.keys(own, self.box.n)))
+            return np.arange(self.given.n)
+        own = np.unique(self.query_places[b, queries])
+        return np.flatnonzero(np.isin(self.places[b], self.layer.keys(own, self.given.n)))
 
-    def live_queries(self) -> Bools:
-        """(batch, heads, queries): those that may read any key at all."""
-        box = self.box
-        live = np.repeat(self.query_ids[:, None] != PADDING, box.heads, axis=1)
+    def _allowed_no_key(self) -> Bools:
+        """Only a Mask can leave a query with none."""
+        given = self.given
+        keyless, keys = np.zeros(given.rows_shape, dtype=bool), np.arange(given.n)
         if self.mask:
-            for head in box.every_head:
-                for queries in self.tiles(np.arange(box.queries)):
-                    live[head][queries] = self.pairs(head, queries, np.arange(box.n)).any(axis=1)
-        return live
+            for head in given.every_head:
+                for queries in self.tiles(np.arange(given.queries)):
+                    keyless[head][queries] = ~self.pairs(head, queries, keys).any(axis=1)
+        return keyless
+
+    def key_counts(self) -> Ints:
+        """(batch, 1, queries): about how many keys each query reads."""
+        return np.minimum(self.query_places[:, None] + 1, self.width)
 
     def middle_rows(self) -> Bools:
         """(batch, heads, queries): one query of each batch row, in all its heads. It is at an even
         position if it can be, so that it ends no block."""
-        box = self.box
-        rows = np.zeros_like(box.ignored)
-        for b in np.flatnonzero(~box.ignored.all(axis=(1, 2))).tolist():
-            live = np.flatnonzero(~box.ignored[b].all(axis=0))
+        rows = np.zeros_like(self.ignored)
+        for b in np.flatnonzero(~self.ignored.all(axis=(1, 2))).tolist():
+            live = np.flatnonzero(~self.ignored[b].all(axis=0))
             even = live[self.positions[b, live] % 2 == 0]
             rows[b, :, even[len(even) // 2] if len(even) else live[0]] = True
         return rows
 
     def masked_for(self, rows: Bools) -> Bools:
         """Shaped as k's: the keys that none of these rows in their batch row may read."""
-        masked = np.zeros(self.box.keys_shape, dtype=bool)
+        masked = np.zeros(self.given.keys_shape, dtype=bool)
         masked[rows.any(axis=(1, 2))] = True
         for b, h, query in np.argwhere(rows):
             masked[b] &= ~self.row((b, h), query)
@@ -118,27 +132,27 @@ class Allowed:
 
     def recent_keys(self) -> Ints:
         """One block of keys: the last that the last query reads."""
-        b, h, query = np.argwhere(~self.box.ignored)[-1]
-        return np.flatnonzero(self.row((b, h), query))[-self.box.width :]
+        b, h, query = np.argwhere(~self.ignored)[-1]
+        return np.flatnonzero(self.row((b, h), query))[-self.given.width :]
 
     def edge_keys(self) -> Ints:
         """The keys on both sides of each edge of the last query's reach, and some between them."""
         keys = []
-        for head in self.box.every_head:
-            for query in np.flatnonzero(~self.box.ignored[head])[-1:]:
+        for head in self.given.every_head:
+            for query in np.flatnonzero(~self.ignored[head])[-1:]:
                 spans = runs(self.row(head, query))
                 for lo, hi in [*spans[:RUNS_AT_EACH_END], *spans[-RUNS_AT_EACH_END:]]:
                     keys += [lo - 1, lo, lo + 1, (lo + hi) // 2, hi - 1, hi, hi + 1]
-        return np.unique(np.clip(keys, 0, self.box.n - 1))
+        return np.unique(np.clip(keys, 0, self.given.n - 1))
 
 
-def _ends(lengths: Array, box: Kernel) -> Ints:
+def _ends(lengths: Array, given: Given) -> Ints:
     """How many keys each batch row holds."""
     if lengths is None:
-        return np.full(box.batch, box.n)
-    given = host(lengths)
-    if given.shape != (box.batch,):
+        return np.full(given.batch, given.n)
+    ends = host(lengths)
+    if ends.shape != (given.batch,):
         raise ValueError(
-            f"lengths has shape {given.shape}, but needs one number a batch row: ({box.batch},)"
+            f"lengths has shape {ends.shape}, but needs one number a batch row: ({given.batch},)"
         )
-    return np.array([whole_number("each of lengths", x, 0, box.n) for x in given.tolist()])
+    return np.array([whole_number("each of lengths", x, 0, given.n) for x in ends.tolist()])

@@ -7,7 +7,8 @@ import numpy as np
 from ...core.intervals import Floats, Ints
 from ..precision import Precision
 from .allowed import Allowed
-from .calls import Head, Kernel
+from .calls import Kernel
+from .given import Given, Head
 from .noise import Sample
 
 PAIRS_A_HEAD = 2**25  # that plain attention scores where inputs= asks for a sample: about a second
@@ -21,12 +22,12 @@ class Plain:
         self.sample = sample
         self.queries = queries
         self.scale = scale
-        box = allowed.box
-        self.output = np.zeros((box.batch, box.heads, len(queries), box.width), box.dtype)
+        given = allowed.given
+        self.output = np.zeros((given.batch, given.heads, len(queries), given.width), given.dtype)
         self.log_sums = np.zeros(self.output.shape[:3])  # of each row's exp(scores)
-        for b, h in box.every_head:
-            v = sample.v[b, box.key_head(h)]
-            for rows in allowed.tiles(np.flatnonzero(~box.ignored[b, h, queries])):
+        for b, h in given.every_head:
+            v = sample.v[b, given.key_head(h)]
+            for rows in allowed.tiles(np.flatnonzero(~allowed.ignored[b, h, queries])):
                 keys = allowed.nearby_keys(b, queries[rows])
                 pairs = allowed.pairs((b, h), queries[rows], keys)
                 scores = np.where(pairs, self.scores((b, h), queries[rows], keys), -np.inf)
@@ -37,7 +38,7 @@ class Plain:
 
     def scores(self, head: Head, queries: Ints, keys: Ints) -> Floats:
         b, h = head
-        q, k = self.sample.q[b, h, queries], self.sample.k[b, self.allowed.box.key_head(h), keys]
+        q, k = self.sample.q[b, h, queries], self.sample.k[b, self.allowed.given.key_head(h), keys]
         return self.scale * q.astype(np.float64) @ k.T
 
     def weights(self, keys: Ints, run: int = 1) -> Floats:
@@ -79,23 +80,23 @@ class Answers:
     def to(self, sample: Sample) -> Plain | Reference:
         if self.reference:
             return Reference(self.reference, sample, self.queries)
-        return Plain(self.allowed, sample, self.queries, self.allowed.box.key_width**-0.5)
+        return Plain(self.allowed, sample, self.queries, self.allowed.given.key_width**-0.5)
 
     def output(self, sample: Sample) -> Floats:
         return self.to(sample).output
 
 
-def spread_queries(box: Kernel, keys_each: int, fewest: int = 1) -> Ints:
+def spread_queries(given: Given, keys_each: int, fewest: int = 1) -> Ints:
     """As many queries as plain attention can quickly score, evenly spread, and the last one."""
-    count = min(max(PAIRS_A_HEAD // keys_each, fewest, 1), box.queries)
-    return np.linspace(box.queries - 1, 0, count).round().astype(np.int64)[::-1]
+    count = min(max(PAIRS_A_HEAD // keys_each, fewest, 1), given.queries)
+    return np.linspace(given.queries - 1, 0, count).round().astype(np.int64)[::-1]
 
 
-def fitting_scale(plain: Plain, precision: Precision) -> float | None:
+def fitting_scale(box: Kernel, plain: Plain, precision: Precision) -> float | None:
     """The scale that the kernel seems to use, if it is not plain attention's. Within a row, the
     logs of the weights spread in proportion to the scale."""
     keys, (q, k, _) = plain.allowed.recent_keys(), plain.sample
-    seen = plain.allowed.box.weights(q, k, keys)[:, :, plain.queries]
+    seen = box.weights(q, k, keys)[:, :, plain.queries]
     exact = seen > precision.floor / precision.eps
     ours, theirs = (np.ma.log(x * exact).var(axis=3).sum() for x in (plain.weights(keys), seen))
     times = float(np.ma.filled(np.sqrt(theirs / ours), 1.0))

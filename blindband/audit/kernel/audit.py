@@ -11,6 +11,7 @@ block is kept. Of the checks that fail, the one that names the plainest cause is
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,17 +21,20 @@ from ...core.layers import Attention
 from ...describe import stack_text
 from ...read.text import StackLike, layers_of
 from ..inputs import PADDING
-from ..messages import failure, paragraph
+from ..messages import failure
+from ..precision import ROUNDINGS
 from .allowed import Allowed
 from .answer import Answers, spread_queries
 from .bias import Bias
 from .calls import Kernel, KernelFunction
 from .comparison import OWN, Comparison, Mismatch
 from .dependence import CAUSES, Dependence
-from .layout import finite_values, layout_faults, output_as_given, reads_nan
-from .noise import draw_noise, measured_precision, score_spread
+from .given import Given
+from .layout import OwnArrays
+from .noise import HALF_FROM, NOISE, Sample, draw_noise, measured_precision, score_spread
 from .sampling import suspect_keys
-from .zeros import Zeros
+from .slack import Slack
+from .zeros import Zeros, keyless_faults
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
 
@@ -48,53 +52,52 @@ def assert_kernel(
     reference: KernelFunction | None = None,
 ) -> None:
     """Raise an AssertionError that names the fault, unless each head is a softmax over the keys
-    that the layer allows. Warn if it differs from plain attention; or, given reference(q, k, v),
-    raise if it differs from that.
+    that the layer allows, and equals plain attention; or reference(q, k, v), if that is given.
 
-    If it neither raises nor warns, each row of the output for q, k and v is within 10% of the
-    answer.
+    If it returns, each row of the output for q, k and v that it could compare is within 10% of the
+    answer, and a warning names the rest.
     """
-    box = Kernel(kernel, q, k, v, is_reference=False)
-    other = None if reference is None else Kernel(reference, q, k, v, is_reference=True)
+    given = Given(q, k, v)
     one, *others = layers_of(layer)
     if others or not isinstance(one, Attention):
         raise ValueError("a kernel is one Window, Full, Chunk or Mask; assert_reach takes stacks")
-    keys = box.keys_to_try(inputs)
-    allowed = Allowed(box, one, segments, lengths)
-    box.ignored, box.first_positions = ~allowed.live_queries(), allowed.positions[:, 0]
-    if box.ignored.all():
+    keys = given.keys_to_try(inputs)
+    allowed = Allowed(given, one, segments, lengths)
+    if allowed.ignored.all():
         raise ValueError("every query is padding or allowed no key, so there is nothing to check")
+    box = Kernel(kernel, given, allowed.ignored, first_positions=allowed.positions[:, 0])
+    other = None if reference is None else replace(box, f=reference, is_reference=True)
 
     with np.errstate(all="ignore"):  # what overflows is reported in its own words
-        caveats = KernelAudit(allowed, keys, other).check()
+        caveats = KernelAudit(box, other, allowed, keys).check()
     for caveat in caveats:
         warnings.warn(caveat, stacklevel=2)
     allowed.refuse_if_too_short()
 
 
 class KernelAudit:
-    def __init__(self, allowed: Allowed, keys: Ints, reference: Kernel | None) -> None:
-        self.box = box = allowed.box
-        self.allowed = allowed
+    def __init__(self, box: Kernel, reference: Kernel | None, allowed: Allowed, keys: Ints) -> None:
+        self.box = box
         self.reference = reference
-        self.has_answer = bool(reference) or box.arrays[1].shape[3] == box.key_width
+        self.allowed = allowed
+        self.given = given = box.given
+        self.has_answer = bool(reference) or given.arrays[1].shape[3] == given.key_width
         self.notes: list[str] = []
-        self.noise = draw_noise(box)
+        self.noise = draw_noise(given)
         if reference:  # its scale may be any, and faults show best in scores of about 1
-            reference.ignored, reference.first_positions = box.ignored, box.first_positions
             spread = score_spread(reference, self.noise, allowed.recent_keys())
-            self.noise = draw_noise(box, size_of_k=1 / spread)
+            self.noise = draw_noise(given, size_of_k=1 / spread)
         self.precision = measured_precision(box, self.noise)
-        self.keys = keys if len(keys) == box.n else self._with_edges_and_suspects(keys)
+        self.keys = keys if len(keys) == given.n else self._with_edges_and_suspects(keys)
         self.bias = Bias(box, self.keys, self.precision)
-        self.zeros = Zeros(allowed, self.bias)
+        self.zeros = Zeros(box, allowed, self.bias)
         self.dependence = Dependence(box, allowed, self.noise, self.bias)
 
     def _with_edges_and_suspects(self, keys: Ints) -> Ints:
         keys = np.union1d(keys, self.allowed.edge_keys())
         if not self.has_answer:
             return keys
-        suspects = suspect_keys(self.allowed, self.reference, self.noise, self.precision)
+        suspects = suspect_keys(self.box, self.allowed, self.reference, self.noise, self.precision)
         return np.union1d(keys, suspects)
 
     def _fail_on(self, lines: list[str]) -> None:
@@ -106,86 +109,97 @@ class KernelAudit:
         """Raises at the first fault. Returns what a pass leaves in doubt."""
         read_keys = self._read_weights_at_zero()
         self._fail_on(self.zeros.faults())
+        self._fail_on(keyless_faults(self.box, self.allowed, self.noise))
+        if not self.has_answer:
+            self._check_dependence(None)
+            self._own_arrays()
+            raise ValueError(
+                "q and k differ in width, so plain attention gives no answer: pass reference="
+            )
 
         answers = Answers(self.allowed, self.reference, self._queries_to_compare())
-        comparison = Comparison(answers, self.noise, self.precision)
-        compare_values = self._check_on_noise(comparison, read_keys)
-        self._check_own_arrays(comparison, compare_values)
-        self.notes += comparison.on_far_scores(compare_values) + comparison.notes
-        self._note_idle_rows()
-        return [*self.notes, *self.zeros.caveats(), *self.dependence.masked_values()]
+        slack = Slack(self.box, answers, self.noise, self.precision)
+        comparison = Comparison(self.box, answers, self.noise, slack)
+        found = comparison.on_noise(read_keys)
+        self._check_dependence(found)
+        comparison.report(found)
+
+        self._compare_own_arrays(comparison)
+        comparison.on_far_scores()
+        return [
+            *self.notes,
+            *comparison.notes,
+            *self._idle_rows(),
+            *self.zeros.caveats(),
+            *self.dependence.masked_values(),
+        ]
 
     def _queries_to_compare(self) -> Ints:
         """Plain attention is slow, so it takes the same share of the queries as of the keys."""
-        box = self.box
-        fewest = box.queries if self.reference else box.queries * len(self.keys) // box.n
-        queries = spread_queries(box, self.allowed.width, fewest)
-        if len(queries) < box.queries:
+        given = self.given
+        fewest = given.queries if self.reference else given.queries * len(self.keys) // given.n
+        queries = spread_queries(given, self.allowed.width, fewest)
+        if len(queries) < given.queries:
             self.notes.append(
-                f"with inputs=, only {len(queries):,} of {box.queries:,} queries were compared with"
-                " plain attention: to compare them all, pass reference="
+                f"with inputs=, only {len(queries):,} of {given.queries:,} queries were compared"
+                " with plain attention: to compare them all, pass reference="
             )
         return queries
 
-    def _check_on_noise(self, comparison: Comparison, keys: Ints) -> bool:
-        """Returns whether to compare on other arrays too: a difference is said only once."""
-        if not self.has_answer:
-            self.notes.append("q and k differ in width, so to check the values, pass reference=")
-        found = comparison.on_noise(keys) if self.has_answer else None
-        self._fail_on(self._cause(equals_reference=bool(self.reference) and not found))
+    def _check_dependence(self, found: Mismatch | None) -> None:
+        """`found` is how the kernel differs from the answer on noise, if it does."""
+        self._fail_on(self._cause(differs=bool(found)))
         self._fail_on(self.dependence.masked_keys(found.row if found else None))
         if found and found.key is not None:
             self._fail_on(self.dependence.unread_key(found.row, found.key))
-        self._report(
-            found, f"on random q, k and v, the kernel differs from {comparison.answers.name}"
-        )
-        return self.has_answer and (not found or found.may_be_rounding)
 
-    def _check_own_arrays(self, comparison: Comparison, compare_values: bool) -> None:
-        if reads_nan(self.allowed):
-            self.notes.append(f"{OWN} were not tried, as a query reads a NaN or infinity in them")
-            return
-        values, outputs = finite_values(self.box), output_as_given(self.box)
-        self._fail_on(layout_faults(self.box, values, outputs, self.precision))
-        found = comparison.on_own_arrays(values, outputs) if compare_values else None
-        self._report(found, f"on {OWN}, the kernel differs from {comparison.answers.name}")
+    def _own_arrays(self) -> OwnArrays:
+        own = OwnArrays(self.box, self.allowed)
+        self._fail_on(own.layout_faults(self.precision))
+        self._fail_on(keyless_faults(self.box, self.allowed, own.values))
+        return own
 
-    def _report(self, found: Mismatch | None, title: str) -> None:
-        """A difference from a reference is a fault. One from plain attention may be meant."""
-        if not found:
-            return
-        if found.may_be_rounding:
-            advice = "rounding could explain that, and so could a fault: try more precision"
-        elif not self.reference:
-            advice = "if that is meant, pass reference="
-        else:
-            raise failure([title, *found.lines])
-        self.notes.append(paragraph([title, *found.lines, advice]))
+    def _compare_own_arrays(self, comparison: Comparison) -> None:
+        own = self._own_arrays()
+        comparison.report(comparison.on_own_arrays(own.values, own.outputs, own.reads_nan))
+        self.notes += own.caveats() + self._coarse_rounding(comparison, own.values)
 
-    def _note_idle_rows(self) -> None:
-        idle = np.flatnonzero(self.box.ignored.all(axis=(1, 2)))
+    def _coarse_rounding(self, comparison: Comparison, values: Sample) -> list[str]:
+        """A kernel is judged by how it rounds. That is news if its types promise much better."""
+        if self.precision.eps < max(ROUNDINGS * self.box.eps_of_types, HALF_FROM):
+            return []
+        if (on_noise := comparison.largest_share(self.noise)) < HALF_FROM:
+            return []
+        kind = self.box.output_type.dtype
+        return [
+            f"the kernel returns {kind}, but rounds as a coarser type does, and was judged as"
+            f" one. Its rows are up to {100 * on_noise:.2g}% off on {NOISE}, and"
+            f" {100 * comparison.largest_share(values):.2g}% on {OWN}"
+        ]
+
+    def _idle_rows(self) -> list[str]:
+        idle = np.flatnonzero(self.allowed.padding.all(axis=(1, 2)))
         if not len(idle):
-            return
+            return []
         note = f"batch row {', '.join(map(str, idle))} was not checked: all its queries are padding"
-        note += " or allowed no key"
         if (self.allowed.ids[idle] != PADDING).any():
             note += ". If they follow each row's own keys, pass lengths="
-        self.notes.append(note)
+        return [note]
 
     def _read_weights_at_zero(self) -> Ints:
         """Returns those of the keys tried that some query may read."""
-        box, is_read = self.box, np.zeros(self.box.n, dtype=bool)
+        box, is_read = self.box, np.zeros(self.given.n, dtype=bool)
         # If the reference has weights there, the kernel's lack of them is a fault.
         functions = filter(None, (box, self.reference))
-        has_weights = any(np.nan_to_num(f(0.0, 0.0, 1)).any() for f in functions)
+        has_weights = any(np.nan_to_num(f.sums(0.0, 0.0)).any() for f in functions)
         if self.dependence.output.any() and not has_weights:
             raise ValueError(
                 "at k = 0 every weight is 0 or NaN, so this is not a softmax: check it with"
                 " assert_reach"
             )
-        for block in box.blocks(self.keys):
+        for block in self.given.blocks(self.keys):
             weights = box.finite(box.weights(0.0, 0.0, block), "q = k = 0")
-            for head, pairs in self.allowed.by_head(np.arange(box.queries), block):
+            for head, pairs in self.allowed.by_head(np.arange(self.given.queries), block):
                 b, h = head
                 if h == 0:  # the other heads have the same positions
                     positions = self.allowed.positions[b]
@@ -195,17 +209,18 @@ class KernelAudit:
                 self.bias.add(head, weights[head], pairs, distance)
         return np.flatnonzero(is_read)
 
-    def _cause(self, equals_reference: bool) -> list[str]:
+    def _cause(self, differs: bool) -> list[str]:
         """The first rule of plain attention that the kernel breaks, and its reference does not.
+        A kernel that is its own reference is held to every rule.
 
         Beside an equal reference, only a leak from another row or head can be left: it is found by
         exact zeros, so it shows where it is too faint for a comparison.
         """
-        for check in [Dependence.foreign_values] if equals_reference else CAUSES:
-            if not (lines := check(self.dependence)):
-                continue
-            if not self.reference:
-                return lines
-            if not check(Dependence(self.reference, self.allowed, self.noise, self.bias)):
+        other = self.reference if self.reference and self.reference.f != self.box.f else None
+        for check in CAUSES if differs or not other else [Dependence.foreign_values]:
+            lines = check(self.dependence)
+            if lines and not (
+                other and check(Dependence(other, self.allowed, self.noise, self.bias))
+            ):
                 return lines
         return []

@@ -8,9 +8,11 @@ import numpy as np
 from ...core.intervals import Bools, Floats, Ints, runs
 from ...describe import spans_text
 from ..precision import ROUNDINGS, Precision
-from .calls import Head, Kernel
+from .calls import Kernel
+from .given import Head
 
 NO_SLOPE = 1e-30  # stands for 0: no context is long enough for it to matter
+STEEPEST = 8  # e-folds a position, supposed where no row has two weights; ALiBi's are 1 at most
 FIT_MARGIN = 3  # e-folds above the floor at which a weight may vanish, as the line is only a fit
 
 
@@ -23,7 +25,9 @@ class Bias:
         self.least = np.full(box.ignored.shape, np.inf)
         self.largest = np.zeros(box.ignored.shape)
         self.total = np.zeros(box.ignored.shape)
-        self.sums = np.zeros((box.batch, box.heads, 5, box.queries))  # of 1, d, y, d² and d·y
+        self.sums = np.zeros(
+            (box.given.batch, box.given.heads, 5, box.given.queries)
+        )  # of 1, d, y, d² and d·y
 
     def add(self, head: Head, weights: Floats, allowed: Bools, distance: Ints) -> None:
         rows = np.flatnonzero(allowed.any(axis=1))
@@ -46,7 +50,7 @@ class Bias:
         has_weights = self.sums[head][0] > 0
         count, d, y, dd, dy = self.sums[head][:, has_weights]
         spread = (dd - d * d / count).sum()
-        slope = max(-(dy - d * y / count).sum() / spread if spread > 0 else 0.0, NO_SLOPE)
+        slope = max(-(dy - d * y / count).sum() / spread if spread > 0 else STEEPEST, NO_SLOPE)
         fitted = (y + slope * d) / count
         heights = np.full(len(has_weights), fitted.min(initial=0.0))
         heights[has_weights] = fitted
@@ -69,7 +73,7 @@ def counted_twice(box: Kernel, bias: Bias) -> list[str]:
     if not suspects.any():
         return []
     b, h, query = np.argwhere(suspects)[0]
-    row = np.hstack([box.weights(0.0, 0.0, block)[b, h, query] for block in box.blocks(keys)])
+    row = np.hstack([box.weights(0.0, 0.0, block)[b, h, query] for block in box.given.blocks(keys)])
     least = row.min(where=row > 0, initial=np.inf)
     once, twice = (bias.is_multiple(row, times, least) for times in (1, 2))
     if not twice.any() or not (once | twice | (row == 0)).all():

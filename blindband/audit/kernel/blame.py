@@ -8,7 +8,7 @@ import numpy as np
 from ...core.intervals import Bools
 from ..inputs import PADDING
 from .allowed import Allowed
-from .calls import Row
+from .calls import Kernel, Row
 
 Entry = tuple[int, ...]  # a batch row, a head of q or k, and a position
 
@@ -22,24 +22,29 @@ def first_needed(changed: Bools, breaks: Callable[[Bools], bool]) -> Entry:
 
 
 def blame_a_key(
-    allowed: Allowed, row: Row, changed: Bools, breaks: Callable[[Bools], Bools], verb: str
+    box: Kernel,
+    allowed: Allowed,
+    row: Row,
+    changed: Bools,
+    breaks: Callable[[Bools], Bools],
+    verb: str,
 ) -> list[str]:
     """One of the changed keys that this row depends on, and the likely cause."""
     cause, key = _cause(allowed, row, first_needed(changed, lambda some: breaks(some)[row]))
     b, h, query = row
-    example = allowed.box.query_text(b, query) + verb.format(key)
+    example = box.query_text(b, query) + verb.format(key)
     return [f"batch row {b}, head {h}: {cause}, e.g. {example}"]
 
 
 def _cause(allowed: Allowed, row: Row, entry: Entry) -> tuple[str, str]:
     (b, h, query), (key_row, key_head, key) = row, entry
-    own_head = allowed.box.key_head(h)
+    own_head = allowed.given.key_head(h)
     if (key_row, key_head) != (b, own_head):
         cause = "wrong key head" if key_row == b else "wrong batch row"
         place = f"batch row {key_row}, key head {key_head}"
         expected = f"batch row {b}, key head {own_head}"
         if key_row == b:
-            expected += f", as head h reads key head h // {allowed.box.group}"
+            expected += f", as head h reads key head h // {allowed.given.group}"
         return cause, f"key {key} of {place}; expected {expected}"
     if allowed.row((b, h), query)[key]:
         cause = "a weight is made from another key's k"

@@ -10,20 +10,20 @@ import numpy as np
 
 from ...core.intervals import Bools, Floats, Ints, runs
 from ...describe import spans_text
-from ..messages import paragraph
-from ..precision import FLOAT32, ROUNDINGS, Precision, shares_off
+from ..inputs import non_finite_rows
+from ..messages import failure, paragraph
+from ..precision import ROUNDINGS, shares_off
 from .answer import Answers, Plain, Reference, fitting_scale
-from .calls import Kernel, Row, first_index
-from .noise import LOUD, Sample, measured_precision, score_spread, shifted, uses_positions
-from .slack import JIGGLES_TO_BE_SURE, Slack
+from .calls import Kernel, Row, first_index, rows_text
+from .noise import HIGH_SCORE, LOUD, NOISE, Sample, overflows, shifted
+from .slack import CEILING, Slack
+
+__tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 OWN, ONE_HOT = "your own arrays", "random q and k, and a one-hot v"
-CEILING = 0.1  # of a row's largest number. On the caller's arrays, no larger difference is silent.
-# Past the whole slack, a difference is not rounding. Right kernels use only a part of it:
-ON_NOISE = 1 / 2  # no more than this on noise, where no scores tie
-USUALLY = 1 / 4  # and seldom more than this on real arrays, so more gets a warning
-NEGLIGIBLE = 1e-3  # of a row's size, or one rounding in float16: too little to warn of
 FAR_SCORE = 120  # float32 holds neither exp(120) nor exp(-120)
+SIGN_FLIPS = 16  # to find a row's usual size, to within about a fifth
+CANCELLED = 1 / 2  # of that size. A row of 8 or more features is hardly ever so small.
 
 
 @dataclass(frozen=True)
@@ -31,127 +31,153 @@ class Mismatch:
     lines: list[str]
     row: Row  # where it is largest
     key: int | None = None  # whose weight is wrong there, if weights were compared
-    may_be_rounding: bool = False
+    is_fault: bool = True  # else rounding could explain it, and it gets a warning
 
-
-def _joint_precisions(
-    box: Kernel, reference: Kernel, noise: Sample, keys: Ints, kernels: Precision
-) -> tuple[Precision, Precision]:
-    """How far apart a right kernel and its reference may round: at most, and usually."""
-    theirs = measured_precision(reference, noise)
-    eps = max(kernels.eps, theirs.eps)
-    usual = replace(kernels, eps=eps, floor=max(kernels.floor, theirs.floor))
-    # In float32, the rounding of a sum may grow with n, and that of a RoPE angle does.
-    most = replace(usual, eps=max(eps, box.n * FLOAT32.eps / ROUNDINGS))
-    if uses_positions(reference, noise, keys, eps):  # expect as much of that as the noise shows
-        apart = shares_off(box(*noise), reference(*noise)).max()
-        usual = replace(usual, eps=float(np.clip(apart, eps, most.eps)))
-    return most, usual
+    def saying(self, *more: str) -> "Mismatch":
+        return replace(self, lines=[*self.lines, *more])
 
 
 class Comparison:
-    def __init__(self, answers: Answers, noise: Sample, precision: Precision) -> None:
-        self.box = answers.allowed.box
+    def __init__(self, box: Kernel, answers: Answers, noise: Sample, slack: Slack) -> None:
+        self.box = box
         self.answers = answers
         self.queries = answers.queries
         self.noise = noise
-        self.precision = precision  # a difference that this cannot explain is a fault
-        self.usual = precision  # and one that this would seldom make gets a warning
-        self.spread = 1.0  # of the scores on noise; a weight's rounding grows with it
+        self.slack = slack
         self.notes: list[str] = []
-        if reference := answers.reference:
-            keys = answers.allowed.recent_keys()
-            self.precision, self.usual = _joint_precisions(
-                self.box, reference, noise, keys, precision
+
+    def report(self, found: Mismatch | None) -> None:
+        if not found:
+            return
+        if not found.is_fault:
+            advice = "rounding could explain that, and so could a fault: try more precision"
+            self.notes.append(paragraph([*found.lines, advice]))
+            return
+        if not self.answers.reference:
+            found = found.saying(
+                "if that is meant, as with ALiBi, RoPE, a soft cap, a sink logit or another scale,"
+                " pass reference=, a function of q, k and v that gives the right output"
             )
-            # Where a norm undoes the size of k, scores stay large.
-            self.spread = max(1.0, score_spread(reference, noise, keys))
+        raise failure(found.lines)
 
     def on_noise(self, keys: Ints) -> Mismatch | None:
-        """Tolerate 16-bit rounding at most, and mark what coarser rounding could explain."""
-        found = self._on_noise(keys, self.precision.in_16_bits())
-        if found and self.answers.reference and self.precision != self.precision.in_16_bits():
-            return self._on_noise(keys, self.precision) or replace(found, may_be_rounding=True)
-        return found
-
-    def _on_noise(self, keys: Ints, precision: Precision) -> Mismatch | None:
-        """The outputs, the weights on these keys, and then the outputs for larger scores."""
+        """The outputs, the weights on these keys, and then the outputs for other scores."""
         answer = self.answers.to(self.noise)
-        outputs = self._wrong_outputs(self.noise, answer.output, precision, ON_NOISE)
-        weight = self._wrong_weight(answer, keys, precision)
-        if found := weight or outputs:
-            lines = [line for x in (outputs, weight) if x for line in x.lines]
-            return replace(found, lines=[*lines, *self._hints(answer, precision)])
+        found = self._wrong_outputs(self.noise, answer.output, NOISE)
+        if weight := self._wrong_weight(answer, keys):
+            first_lines = found.lines if found else [self._title(NOISE)]
+            found = replace(weight, lines=[*first_lines, *weight.lines])
+        if found and found.is_fault:
+            return found.saying(*self._hints(answer))
 
-        loud = self.noise._replace(q=LOUD * self.noise.q)  # for a fault such as a clip
-        expected = self.answers.output(loud)
+        findings = [x for x in (found, self._on_low_scores(), self._on_loud_scores()) if x]
+        return max(findings, key=lambda x: x.is_fault, default=None)
+
+    def _on_low_scores(self) -> Mismatch | None:
+        """n keys drown a sink logit, unless their scores are lowered by ln n."""
+        lowered = shifted(self.noise, -np.log(self.answers.allowed.key_counts()))
+        return self._on_sample(lowered, f"{NOISE}, with low scores that let a sink logit show")
+
+    def _on_loud_scores(self) -> Mismatch | None:
+        """These show a clip or a cap. Code that overflows on them is left to `on_far_scores`."""
+        if any(overflows(f, self.noise) for f in (self.box, self.answers.reference) if f):
+            return None
+        loud = self.noise._replace(q=LOUD * self.noise.q)
+        return self._on_sample(loud, f"{NOISE}, with scores {LOUD} times as large")
+
+    def _on_sample(self, sample: Sample, inputs: str) -> Mismatch | None:
+        expected = self.answers.output(sample)
         if self.answers.reference:
-            self.answers.reference.finite(expected, "random q, k and v")
-        if found := self._wrong_outputs(loud, expected, precision, ON_NOISE):
-            return replace(found, lines=[f"with scores {LOUD} times as large, {found.lines[0]}"])
-        return None
+            self.answers.reference.finite(expected, inputs)
+        return self._wrong_outputs(sample, expected, inputs)
 
-    def on_own_arrays(self, values: Sample, outputs: Floats) -> Mismatch | None:
+    def on_own_arrays(self, values: Sample, outputs: Floats, left_out: Bools) -> Mismatch | None:
         """`outputs` are the kernel's for the caller's very arrays, which hold these values."""
-        expected = self._finite_answer(values, OWN)
-        if expected is None:
-            return None
-        outputs = outputs[:, :, self.queries]
-        shares = shares_off(outputs, expected)
-        slack = self._slack(values, expected, self.precision)
-        if found := self._mismatch(shares, slack.exceeded(shares, jiggles=JIGGLES_TO_BE_SURE)):
+        outputs, left_out = outputs[:, :, self.queries], left_out[:, :, self.queries]
+        expected = self.answers.output(values)
+        if (no_answer := non_finite_rows(expected) & ~left_out).any():
+            self.notes.append(
+                f"{self.answers.name} is NaN or infinite for {OWN}, so these rows were not"
+                f" compared: {rows_text(no_answer, self.queries)}"
+            )
+        outputs[left_out | no_answer] = expected[left_out | no_answer] = 0
+
+        found = self._judged(values, outputs, expected, OWN)
+        if found and found.is_fault:
             return found
-        found = self._past_the_ceiling(outputs, expected) or self._unusual(values, expected, shares)
-        return found and replace(found, may_be_rounding=True)
+        return self._past_the_ceiling(values, outputs, expected) or found
 
-    def _unusual(self, values: Sample, expected: Floats, shares: Floats) -> Mismatch | None:
-        """The rows that are off by more than right kernels' usually are."""
-        notable = np.where(shares > NEGLIGIBLE, shares, 0.0)
-        if not notable.any():
-            return None
-        slack = self._slack(values, expected, self.usual)
-        return self._mismatch(shares, slack.exceeded(notable, USUALLY))
-
-    def _past_the_ceiling(self, outputs: Floats, expected: Floats) -> Mismatch | None:
+    def _past_the_ceiling(
+        self, values: Sample, outputs: Floats, expected: Floats
+    ) -> Mismatch | None:
         """The audit's promise. It knows nothing of rounding, nor of any other row."""
         amounts, sizes = np.abs(outputs - expected).max(axis=3), np.abs(expected).max(axis=3)
+        excess = amounts - self.slack.least_output
+        if not (past := excess > CEILING * sizes).any():
+            return None
+
+        wrong = past & (excess > CEILING * CANCELLED * self._usual_sizes(values))
         shares = amounts / np.where(sizes > 0, sizes, amounts)  # any number is 100% from a 0
-        return self._mismatch(shares, amounts > CEILING * sizes)
-
-    def on_far_scores(self, compare_values: bool) -> list[str]:
-        """A warning if the softmax needs its scores to be near 0."""
-        for score in (FAR_SCORE, -FAR_SCORE):
-            sample, inputs = shifted(self.noise, score), f"scores near {score}"
-            lines = self.box.non_finite(self.box(*sample))
-            expected = self._finite_answer(sample, inputs) if compare_values and not lines else None
-            if expected is not None:
-                found = self._wrong_outputs(sample, expected, self.precision.in_16_bits())
-                lines = found.lines if found else []
-            if lines:
-                advice = "that matters only if your scores can be so large"
-                return [paragraph([f"with {inputs}, the kernel goes wrong", *lines, advice])]
-        return []
-
-    def _finite_answer(self, sample: Sample, inputs: str) -> Floats | None:
-        expected = self.answers.output(sample)
-        if np.isfinite(expected).all():
-            return expected
-        name = self.answers.name
-        self.notes.append(f"{name} is NaN or infinite for {inputs}, so none was compared")
+        if found := self._mismatch(shares, wrong, OWN):
+            return found.saying("rounding could explain that: these arrays may need more precision")
+        self.notes.append(
+            f"on {OWN}, the values all but cancel in some rows, which leaves too little to hold to"
+            f" {CEILING:.0%}: {rows_text(past, self.queries)}"
+        )
         return None
 
-    def _slack(self, sample: Sample, expected: Floats, precision: Precision) -> Slack:
-        return Slack(self.answers.allowed, self.answers.output, sample, expected, precision)
+    def _usual_sizes(self, values: Sample) -> Floats:
+        """How large each row is when the sign of each key's v is drawn at random."""
+        rng, squares = np.random.default_rng(0), np.zeros(1)
+        for _ in range(SIGN_FLIPS):
+            signs = 2 * rng.integers(2, size=(*self.box.given.keys_shape, 1), dtype=np.int8) - 1
+            flipped = self.answers.output(values._replace(v=signs * values.v))
+            squares = squares + np.square(flipped, dtype=np.float64)
+        return np.nan_to_num(np.sqrt(squares / SIGN_FLIPS).max(axis=3), posinf=0)
 
-    def _wrong_outputs(
-        self, sample: Sample, expected: Floats, precision: Precision, part: float = 1
+    def on_far_scores(self) -> None:
+        """Note it if the softmax needs its scores to be near 0."""
+        caveats = map(self._far_caveat, (HIGH_SCORE, FAR_SCORE, -FAR_SCORE))
+        if first := next(filter(None, caveats), ""):
+            self.notes.append(first)
+
+    def _far_caveat(self, score: int) -> str:
+        sample, inputs = shifted(self.noise, score), f"scores near {score}"
+        outputs = self.box(*sample)
+        if not (lines := self.box.non_finite(outputs)):
+            expected = self.answers.output(sample)
+            if not np.isfinite(expected).all():
+                return f"{self.answers.name} is NaN or infinite for {inputs}, so none was compared"
+            shares = shares_off(outputs[:, :, self.queries], expected)
+            found = self._mismatch(shares, self.slack.exceeded(sample, expected, shares), inputs)
+            if not found:
+                return ""
+            _title, *lines = found.lines
+        advice = "that matters only if your scores can be so large"
+        return paragraph([f"with {inputs}, the kernel goes wrong", *lines, advice])
+
+    def largest_share(self, sample: Sample) -> float:
+        """How far off the worst row is, of those that have an answer."""
+        shares = shares_off(self.box(*sample)[:, :, self.queries], self.answers.output(sample))
+        return float(shares.max(where=np.isfinite(shares), initial=0))
+
+    def _wrong_outputs(self, sample: Sample, expected: Floats, inputs: str) -> Mismatch | None:
+        return self._judged(sample, self.box(*sample)[:, :, self.queries], expected, inputs)
+
+    def _judged(
+        self, sample: Sample, outputs: Floats, expected: Floats, inputs: str
     ) -> Mismatch | None:
-        """The rows that are off by more than that part of the slack."""
-        shares = shares_off(self.box(*sample)[:, :, self.queries], expected)
-        slack = self._slack(sample, expected, precision)
-        return self._mismatch(shares, slack.exceeded(shares, part))
+        """The rows that rounding cannot explain; or else, those that it seldom makes."""
+        shares = shares_off(outputs, expected)
+        if found := self._mismatch(shares, self.slack.exceeded(sample, expected, shares), inputs):
+            return found
+        found = self._mismatch(shares, self.slack.unusual(sample, expected, shares), inputs)
+        return found and replace(found, is_fault=False)
 
-    def _mismatch(self, shares: Floats, wrong: Bools) -> Mismatch | None:
+    def _title(self, inputs: str) -> str:
+        return f"on {inputs}, the kernel differs from {self.answers.name}"
+
+    def _mismatch(self, shares: Floats, wrong: Bools, inputs: str) -> Mismatch | None:
         """The wrong row that is off by the largest share, and a count of the others."""
         if not wrong.any():
             return None
@@ -159,26 +185,23 @@ class Comparison:
         row = b, h, int(self.queries[r])
         off = f"off by {100 * shares[at]:.3g}% of its size"
         line = f"{self.box.row_text(row)} is {off if shares[at] < np.inf else 'NaN or infinite'}"
-        if wrong[b, h].sum() > 1 and len(self.queries) == self.box.queries:
+        if wrong[b, h].sum() > 1 and len(self.queries) == self.box.given.queries:
             line += f"; in all, queries {spans_text(runs(wrong[b, h]))} differ"
         if (heads := wrong.any(axis=2).sum()) > 1:
             line += f" (and {heads - 1} more of {wrong[..., 0].size} heads)"
-        return Mismatch([line], row)
+        return Mismatch([self._title(inputs), line], row)
 
-    def _wrong_weight(
-        self, answer: Plain | Reference, keys: Ints, precision: Precision
-    ) -> Mismatch | None:
+    def _wrong_weight(self, answer: Plain | Reference, keys: Ints) -> Mismatch | None:
         """Of the weights that differ by more than rounding, the one that differs most in share."""
         box, worst, largest_share = self.box, None, 0.0
-        precision = replace(precision, eps=self.spread * precision.eps)
-        for block in box.blocks(keys):
+        for block in box.given.blocks(keys):
             weights = box.weights(self.noise.q, self.noise.k, block)
             weights = box.finite(weights, ONE_HOT)[:, :, self.queries]
             expected = answer.weights(block)
             if self.answers.reference:
                 self.answers.reference.finite(expected, ONE_HOT)
             larger = np.maximum(np.abs(weights), np.abs(expected))
-            wrong = np.abs(weights - expected) > precision.weight_slack(larger, box.n)
+            wrong = np.abs(weights - expected) > self.slack.of_weights(larger)
             shares = np.abs(weights - expected) / np.where(wrong, larger, np.inf)
             if shares.max() > largest_share:
                 largest_share = shares.max()
@@ -188,13 +211,13 @@ class Comparison:
                 worst = Mismatch([f"{box.row_text(row)} {line}"], row, key)
         return worst
 
-    def _hints(self, answer: Plain | Reference, precision: Precision) -> list[str]:
+    def _hints(self, answer: Plain | Reference) -> list[str]:
         """What the weights sum to; and another scale, if that is all that differs."""
-        box, noise = self.box, self.noise
-        sums = box(noise.q, noise.k, 1)[~box.ignored, 0]
+        box, noise, precision = self.box, self.noise, self.slack.precision
+        sums = box.sums(noise.q, noise.k)[~box.ignored]
         ends = dict.fromkeys(f"{x:.3g}" for x in (sums.min(), sums.max()))
         hints = [f"each query's weights sum to {' to '.join(ends)}"]
-        if isinstance(answer, Plain) and (scale := fitting_scale(answer, precision)):
+        if isinstance(answer, Plain) and (scale := fitting_scale(box, answer, precision)):
             rescaled = Plain(answer.allowed, noise, self.queries, scale).output
             shares = shares_off(box(*noise)[:, :, self.queries], rescaled)
             if shares.max() <= ROUNDINGS * precision.eps:

@@ -12,9 +12,8 @@ from .allowed import Allowed
 from .bias import Bias, counted_twice
 from .blame import blame_a_key, first_needed
 from .calls import NO_SET, Kernel, Row, first_index
-from .noise import LOUD, Sample, shifted
+from .noise import HIGH_SCORE, LOUD, Sample, overflowed, shifted
 
-OVER_ANY_SINK = 15  # a score beside which a sink logit has no weight, yet exp fits in float32
 VERY_LOUD = 64  # enough for a shared quantisation scale to cost the other values six bits
 MOST_OF_A_ROW = 0.9  # where one key has more of the weight, the scores hardly matter
 FEWEST_ROUNDS = 10  # in each, a random half of the keys, or of the queries, is changed
@@ -38,8 +37,12 @@ class Dependence:
         self.precision = bias.precision
 
     def _moved(self, q: Floats, k: Floats, v: Floats, eps: float) -> Bools:
-        """The rows that are farther from their outputs on noise than both can have been rounded."""
-        return shares_off(self.box(q, k, v), self.output) > 2 * ROUNDINGS * eps
+        """The rows that are farther from their outputs on noise than both can have been rounded.
+
+        An overflow is no move: the comparison at far scores tells of it.
+        """
+        outputs = self.box(q, k, v)
+        return (shares_off(outputs, self.output) > 2 * ROUNDINGS * eps) & ~overflowed(outputs)
 
     def foreign_values(self) -> list[str]:
         """A row has no weight at all on the v of another batch row or key head.
@@ -48,18 +51,22 @@ class Dependence:
         where it is 1. So for any two, some set holds the one and not the other.
         """
         box = self.box
-        numbers = np.arange(box.batch * box.key_heads).reshape(box.batch, box.key_heads, 1, 1)
+        numbers = np.arange(box.given.batch * box.given.key_heads).reshape(
+            box.given.batch, box.given.key_heads, 1, 1
+        )
         bits = (numbers >> np.arange(numbers.size.bit_length())) % 2 == 1
         members = np.concatenate([~bits, bits], axis=3)  # (batch, key heads, 1, sets)
-        for sets in box.blocks(np.arange(members.shape[3])):
-            v = np.zeros((*numbers.shape[:3], box.width), dtype=bool)  # a set to a feature
+        for sets in box.given.blocks(np.arange(members.shape[3])):
+            v = np.zeros((*numbers.shape[:3], box.given.width), dtype=bool)  # a set to a feature
             v[..., : len(sets)] = members[..., sets]
-            foreign = (box(0.0, 0.0, v) != 0) & ~v.repeat(box.group, axis=1)
+            foreign = (box(0.0, 0.0, v) != 0) & ~v.repeat(box.given.group, axis=1)
             foreign = foreign[..., : len(sets)]
             if foreign.any():
                 b, h, query, feature = first_index(foreign)
-                keys = np.broadcast_to(v[..., feature], box.keys_shape)
-                return blame_a_key(self.allowed, (b, h, query), keys, self._reading, " reads {}")
+                keys = np.broadcast_to(v[..., feature], box.given.keys_shape)
+                return blame_a_key(
+                    self.box, self.allowed, (b, h, query), keys, self._reading, " reads {}"
+                )
         return []
 
     def _reading(self, keys: Bools) -> Bools:
@@ -73,7 +80,7 @@ class Dependence:
             box(*noise)  # what a kernel that lags by a call will use next
             other = box(size * np.roll(noise.q, 1, axis=3), noise.k, noise.v)
             moves = shares_off(other, self.output).max(axis=2)
-            still &= moves <= max(box.eps, self.precision.eps / ROUNDINGS)
+            still &= moves <= max(box.given.eps, self.precision.eps / ROUNDINGS)
         if not still.any():
             return []
         b, h = first_index(still)
@@ -84,7 +91,7 @@ class Dependence:
         bias = self.bias
         if not bias.level_rows()[row[:2]].all() or bias.largest[row] >= bias.total[row]:
             return []
-        is_key = (np.arange(self.box.n) == key)[:, None]
+        is_key = (np.arange(self.box.given.n) == key)[:, None]
         weights = [
             self.box(self.noise.q, size * self.noise.k[:, :, [at]] * is_key, is_key)[row][0]
             for size, at in ((0, key), (LOUD, key), (-LOUD, key - 1), (LOUD, key - 1))
@@ -100,26 +107,30 @@ class Dependence:
     def misplaced_keys(self) -> list[str]:
         """A softmax gives key j the weight exp(s[j]) / Z. When the k of other keys changes, only Z
         does, so the keys that were left alone keep their ratios."""
-        return next(filter(None, map(self._ratios_lost, _random_halves(self.box.keys_shape))), [])
+        return next(
+            filter(None, map(self._ratios_lost, _random_halves(self.box.given.keys_shape))), []
+        )
 
     def _ratios_lost(self, changed: Bools) -> list[str]:
         """The keys that stay at 0 are dealt into pools, one to a feature, and read in one call."""
         box, slack = self.box, self.precision.weight_slack
-        pools = np.where(changed, NO_SET, np.cumsum(~changed, axis=2) % box.width)
-        keys = box.n / box.width
+        pools = np.where(changed, NO_SET, np.cumsum(~changed, axis=2) % box.given.width)
+        keys = box.given.n / box.given.width
         before = box.shares(self.noise.q, 0.0, pools)
 
         def lost(some: Bools) -> Bools:
             after = box.shares(self.noise.q, self.noise.k * some[..., None], pools)
             # It is NaN, which is no fault, where a row has no such key.
             factor = after.sum(axis=3, keepdims=True) / before.sum(axis=3, keepdims=True)
-            allowed = slack(after, box.n, keys) + np.abs(factor) * slack(before, box.n, keys)
+            allowed = slack(after, box.given.n, keys) + np.abs(factor) * slack(
+                before, box.given.n, keys
+            )
             return (np.abs(after - factor * before) > allowed).any(axis=3)
 
         if not (rows := lost(changed)).any():
             return []
         verb = " gives other keys weights whose ratios change with {}"
-        return blame_a_key(self.allowed, first_index(rows), changed, lost, verb)
+        return blame_a_key(self.box, self.allowed, first_index(rows), changed, lost, verb)
 
     def masked_keys(self, suspect: Row | None) -> list[str]:
         """A row does not move with the k of keys that it may not read.
@@ -128,8 +139,8 @@ class Dependence:
         and the row whose weights sum to least: a key in the denominator alone lowers that sum.
         """
         box = self.box
-        high = shifted(self.noise, OVER_ANY_SINK)
-        sums = box(high.q, high.k, 1)[..., 0]
+        high = shifted(self.noise, HIGH_SCORE)
+        sums = box.sums(high.q, high.k)
         sums[box.ignored | np.isnan(sums)] = np.inf
         trials = [(self.allowed.middle_rows(), -LOUD)]
         for row in filter(None, (suspect, first_index(sums == sums.min()))):
@@ -148,17 +159,17 @@ class Dependence:
         if not (rows := moved(masked) & tried).any():
             return []
         verb = " moves with {}, though it gives that key no weight"
-        return blame_a_key(self.allowed, first_index(rows), masked, moved, verb)
+        return blame_a_key(self.box, self.allowed, first_index(rows), masked, moved, verb)
 
     def masked_values(self) -> list[str]:
         """A warning if a row moves with the size of values that it may not read."""
         (q, k, v), tried = self.noise, self.allowed.middle_rows()
         masked = self.allowed.masked_for(tried)
         positions = self.allowed.positions.max(axis=1, where=tried[:, 0], initial=0)
-        future = masked & (np.arange(self.box.n) > positions[:, None, None])
+        future = masked & (np.arange(self.box.given.n) > positions[:, None, None])
         for leak, louder in (("future leak", future), ("leak from masked positions", masked)):
             loud = np.where(louder[..., None], VERY_LOUD * v, v)
-            if louder.any() and (rows := self._moved(q, k, loud, self.box.eps) & tried).any():
+            if louder.any() and (rows := self._moved(q, k, loud, self.box.given.eps) & tried).any():
                 place = self.box.row_text(first_index(rows))
                 return [f"{leak} through v: in {place} moves with values that it does not read"]
         return []

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.arrays import host, least_number, like
-from ...core.intervals import Floats, Ints
+from ...core.arrays import finfo, host, least_number, like
+from ...core.intervals import Bools, Floats, Ints
+from ..inputs import non_finite_rows
 from ..precision import BFLOAT16, FLOAT16, FLOAT32, ROUNDINGS, Precision, check_repeats
 from .calls import Kernel
+from .given import Given
 
+NOISE = "random q, k and v"
 LOUD = 4  # times the size of the noise, for a change that must show
+HIGH_SCORE = 15  # beside it a sink logit has no weight. Its exp fits in float32, not in float16.
 BFLOAT16_BITS = np.uint32(0xFFFF0000)  # of a float32
 STEP = 2.0**-8  # enough to change how bfloat16 rounds, while its cube is near float32's rounding
 EPS_IN_SIGMAS = 4  # a type's eps is about this many standard deviations of one rounding
@@ -24,26 +28,27 @@ class Sample(NamedTuple):
     v: Floats
 
 
-def draw_noise(box: Kernel, size_of_k: float = 1) -> Sample:
+def draw_noise(given: Given, size_of_k: float = 1) -> Sample:
     """Normal values, rounded to bfloat16 and to the caller's types, so that casts lose nothing."""
     rng, values = np.random.default_rng(0), list[Floats]()
-    for x, size in zip(box.arrays, (1, size_of_k, 1), strict=True):
+    for x, size in zip(given.arrays, (1, size_of_k, 1), strict=True):
         drawn = rng.standard_normal(x.shape, np.float32) * np.float32(size)
         drawn.view(np.uint32)[...] &= BFLOAT16_BITS
-        values.append(host(like(x, drawn)).astype(box.noise_dtype))
+        values.append(host(like(x, drawn)).astype(given.noise_dtype))
     return Sample(*values)
 
 
-def shifted(noise: Sample, score: float) -> Sample:
-    """The noise with that much added to every score, by a constant in the last feature of q and k.
+def shifted(noise: Sample, scores: float | Floats) -> Sample:
+    """The noise with that much added to each row's scores, through the last feature of q and k.
 
     v gets one too, so that the output shows what the weights sum to.
     """
     q, k, v = (x.copy() for x in noise)
     # The noise's own scores are about 1, so the scale is about 1 / (√D times the size of k).
-    constant = (abs(score) * q.shape[3] ** 0.5) ** 0.5
-    q[..., -1] = constant
-    k[..., -1] = np.sign(score) * constant * root_mean_square(noise.k)
+    products = np.asarray(scores) * q.shape[3] ** 0.5
+    constant = np.abs(products).max() ** 0.5 or 1.0
+    q[..., -1] = products / constant
+    k[..., -1] = constant * root_mean_square(noise.k)
     v[..., -1] = LOUD
     return Sample(q, k, v)
 
@@ -76,6 +81,16 @@ def uses_positions(box: Kernel, noise: Sample, keys: Ints, eps: float) -> bool:
     return bool(np.ma.filled(largest - least > ROUNDINGS * eps * largest, False).any())
 
 
+def overflowed(outputs: Floats) -> Bools:
+    """The rows that look as an overflow leaves them: NaN or infinite, or else all 0."""
+    return non_finite_rows(outputs) | ~outputs.any(axis=3)
+
+
+def overflows(box: Kernel, noise: Sample) -> bool:
+    """Whether high scores overflow, as exp does in float16 if no maximum is subtracted."""
+    return bool(overflowed(box(*shifted(noise, HIGH_SCORE)))[~box.ignored].any())
+
+
 def root_mean_square(x: Floats) -> float:
     return float(np.sqrt(np.square(x, dtype=np.float64).mean()))
 
@@ -83,8 +98,9 @@ def root_mean_square(x: Floats) -> float:
 def measured_precision(box: Kernel, noise: Sample) -> Precision:
     """Take three small steps along a line. A smooth function has next to no third difference, so
     what is left of it is rounding."""
+    least_eps = max(box.eps_of_types, FINEST_EPS)
     box(*noise)  # so that a kernel which uses its last call's q is a fault, and not unrepeatable
-    first, difference = (box.finite(box(*noise), "random q, k and v") for _ in range(2))
+    first, difference = (box.finite(box(*noise), NOISE) for _ in range(2))
     size = root_mean_square(first) or 1.0
     if root_mean_square(difference - first) > BFLOAT16.stray * size:
         check_repeats(box.name, first, difference, 0, "Turn off dropout, and reset any cache")
@@ -93,8 +109,10 @@ def measured_precision(box: Kernel, noise: Sample) -> Precision:
         difference += coefficient * box(noise.q, k, v)
     sigma = root_mean_square(difference) / size / 20**0.5  # 20 = 1² + 3² + 3² + 1²
 
-    eps = max(box.eps, EPS_IN_SIGMAS * sigma, FINEST_EPS)
+    eps = max(least_eps, EPS_IN_SIGMAS * sigma)
     if eps < HALF_FROM:
         return replace(FLOAT32, eps=eps)
-    floor = max(FLOAT16.floor, *map(least_number, box.arrays))  # fp8's is higher
+    floor = max(
+        FLOAT16.floor, *(least_number(finfo(x)) for x in box.given.arrays)
+    )  # fp8's is higher
     return replace(FLOAT16, eps=max(eps, FLOAT16.eps), floor=floor)

@@ -1,18 +1,31 @@
-"""How far rounding can take each row of an output from the answer."""
+"""How far rounding can take a kernel from the answer."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from ...core.arrays import least_number
 from ...core.intervals import Bools, Floats
 from ..inputs import PADDING
-from ..precision import ROUNDINGS, Precision, shares_off, sizes_of
+from ..precision import FLOAT32, ROUNDINGS, Precision, shares_off, sizes_of
 from .allowed import Allowed
-from .noise import Sample, jiggled
+from .answer import Answers
+from .calls import Kernel
+from .noise import (
+    Sample,
+    jiggled,
+    measured_precision,
+    root_mean_square,
+    score_spread,
+    uses_positions,
+)
 
-# A jiggle moves two keys that nearly tie far enough apart about one time in three.
-JIGGLES, JIGGLES_TO_BE_SURE = 8, 32
+CEILING = 0.1  # of a row's largest number. On the caller's arrays, a larger difference fails.
+COARSEST_EPS = CEILING / ROUNDINGS  # so that noisy code cannot excuse any difference at all
+USUALLY = 1 / 4  # of the slack. Right kernels seldom use more, so more gets a warning.
+NEGLIGIBLE = 1e-3  # of a row's size, or one rounding in float16: too little to warn of
+JIGGLES = 32  # one moves two keys that nearly tie far enough apart about one time in three
+FEW_JIGGLES = 8  # where only a warning is at stake
 
 
 class Slack:
@@ -23,32 +36,78 @@ class Slack:
              where large scores nearly tie, or where the values cancel
     """
 
-    def __init__(
-        self,
-        allowed: Allowed,
-        answer: Callable[[Sample], Floats],
-        sample: Sample,
-        expected: Floats,
-        precision: Precision,
-    ) -> None:
-        self.answer = answer
-        self.sample = sample
-        self.expected = expected
-        self.eps = precision.eps
-        lost = precision.floor * _sum_of_values(allowed, sample.v)
-        lost += least_number(allowed.box.arrays[2])
-        self.direct = ROUNDINGS * (precision.eps + lost / sizes_of(expected))
+    def __init__(self, box: Kernel, answers: Answers, noise: Sample, precision: Precision) -> None:
+        self.answers = answers
+        self.given = box.given
+        self.precision = precision  # the coarser of the kernel's and the reference's
+        self.usual_eps = precision.eps
+        self.spread = 1.0  # of the scores on noise
+        self.size_of_k = root_mean_square(noise.k)  # on noise
+        self.least_output = least_number(box.output_type)  # no smaller difference can be held
+        if reference := answers.reference:
+            self._allow_for(reference, box, noise)
 
-    def exceeded(self, shares: Floats, part: float = 1, jiggles: int = JIGGLES) -> Bools:
-        """The rows that are off by more than this part of the slack."""
-        rng, wrong = np.random.default_rng(0), shares > part * self.direct
+    def _allow_for(self, reference: Kernel, box: Kernel, noise: Sample) -> None:
+        theirs, keys = measured_precision(reference, noise), self.answers.allowed.recent_keys()
+        eps, floor = max(self.precision.eps, theirs.eps), max(self.precision.floor, theirs.floor)
+        self.usual_eps = eps
+        if uses_positions(reference, noise, keys, eps):  # a RoPE angle's rounding grows with n
+            eps = max(eps, self.given.n * FLOAT32.eps / ROUNDINGS)
+            apart = shares_off(box(*noise), reference(*noise)).max()
+            self.usual_eps = float(np.clip(apart, self.usual_eps, eps))
+        self.precision = replace(self.precision, eps=eps, floor=floor)
+        # Where a norm undoes the size of k, scores stay large.
+        self.spread = max(1.0, score_spread(reference, noise, keys))
+        self.least_output = max(self.least_output, least_number(reference.output_type))
+
+    def of_weights(self, weights: Floats) -> Floats:
+        """How far off each of these weights, on noise, can be."""
+        precision = replace(self.precision, eps=self.spread * self.precision.eps)
+        return precision.weight_slack(weights, self.given.n)
+
+    def exceeded(self, sample: Sample, expected: Floats, shares: Floats) -> Bools:
+        """The rows that are off by more than rounding explains."""
+        eps = min(self.precision.eps, COARSEST_EPS)
+        of_scores = np.minimum(eps * self._score_sizes(sample), COARSEST_EPS)
+        direct = ROUNDINGS * (of_scores + self._lost(sample, expected))
+        # Added one at a time, each key may cost a sum half of a rounding.
+        direct += self.answers.allowed.width * np.finfo(self.given.dtype).eps / 2
+        return self._beyond_the_sway(sample, expected, shares - direct, eps, JIGGLES)
+
+    def unusual(self, sample: Sample, expected: Floats, shares: Floats) -> Bools:
+        """The rows that are off by more than right kernels' usually are."""
+        eps = min(self.usual_eps, COARSEST_EPS)
+        direct = ROUNDINGS * (eps + self._lost(sample, expected))
+        excess = np.where(shares > NEGLIGIBLE, shares / USUALLY - direct, 0.0)
+        return self._beyond_the_sway(sample, expected, excess, eps, FEW_JIGGLES)
+
+    def _beyond_the_sway(
+        self, sample: Sample, expected: Floats, excess: Floats, eps: float, jiggles: int
+    ) -> Bools:
+        rng, wrong = np.random.default_rng(0), excess > 0
         for _ in range(jiggles):
             if not wrong.any():
                 break
-            sway = shares_off(self.answer(jiggled(self.sample, self.eps, rng)), self.expected)
-            sway = np.nan_to_num(sway, posinf=0)
-            wrong &= shares > part * (self.direct + 2 * sway)  # kernel and answer may each sway
+            sway = shares_off(self.answers.output(jiggled(sample, eps, rng)), expected)
+            wrong &= excess > 2 * np.nan_to_num(sway, posinf=0)  # kernel and answer may each sway
         return wrong
+
+    def _score_sizes(self, sample: Sample) -> Floats:
+        """Each row's, from those of q and k; 1 at least. A kernel that takes exp(s - lse) rounds
+        lse, which is as large as the scores, and so scales the whole row."""
+        q = root_mean_squares(sample.q[:, :, self.answers.queries])
+        k = root_mean_squares(root_mean_squares(sample.k)).repeat(self.given.group, axis=1)
+        return np.maximum(1.0, self.spread * q * k[..., None] / self.size_of_k)
+
+    def _lost(self, sample: Sample, expected: Floats) -> Floats:
+        """The share of each row that may be lost to underflow."""
+        lost = self.precision.floor * _sum_of_values(self.answers.allowed, sample.v)
+        return (lost + self.least_output) / sizes_of(expected)
+
+
+def root_mean_squares(x: Floats) -> Floats:
+    """Along the last axis."""
+    return np.sqrt(np.einsum("...i,...i->...", x, x, dtype=np.float64) / x.shape[-1])
 
 
 def _sum_of_values(allowed: Allowed, v: Floats) -> Floats:
@@ -56,9 +115,9 @@ def _sum_of_values(allowed: Allowed, v: Floats) -> Floats:
 
     Errors that lean one way add up as |Σv|, and random ones as sqrt(Σv²).
     """
-    box = allowed.box
-    sums = np.zeros((box.batch, box.key_heads, 1))
-    for b, key_head in np.ndindex(box.batch, box.key_heads):
+    given = allowed.given
+    sums = np.zeros((given.batch, given.key_heads, 1))
+    for b, key_head in np.ndindex(given.batch, given.key_heads):
         held = v[b, key_head, allowed.ids[b] != PADDING].astype(np.float64)
         sums[b, key_head] = (np.abs(held.sum(axis=0)) + np.linalg.norm(held, axis=0)).max()
-    return sums.repeat(box.group, axis=1)
+    return sums.repeat(given.group, axis=1)

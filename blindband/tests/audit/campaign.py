@@ -1,12 +1,12 @@
 """The audit on random right code, and on the same with one fault.
 
-Run as `python -m blindband.tests.audit.campaign`. A seed decides all of one case. Each kernel is
-audited with `reference=`, and without. It exits 1 if right code fails, or if a fault passes that
-moves a row by over 10% on the kernel's own arrays. It also exits 1 if 1% of the faults pass, but
-not for the fresh ones: a bar to clear would be a reason to tune on them, or to drop some.
+Run as `python -m blindband.tests.audit.campaign`. A seed decides all of one case. It exits 1 if
+right code fails, unless that is truly over 10% off on its own arrays; if a fault that puts a row
+over 10% off neither fails nor has that row named; or if 1% of the faults pass.
 """
 
 import argparse
+import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -23,13 +23,16 @@ from blindband.tests.audit import conversations, fresh, kernels, later, reported
 VISIBLE, VISIBLE_IN_EPS = 1e-3, 8
 PROMISE = 0.1  # of a row's own size
 MOST_SILENT = 0.01
+TRULY_OFF = "failed, and is over 10% off"
+COARSER = "rounds as a coarser type does"  # the warning for 16 bits inside a float32 kernel
+NAMES_ROWS = "all but cancel|were not compared"  # the warnings that the promise allows for
 
 
 @dataclass
 class Trial:
     fault: str
     outcomes: dict  # for each way to audit: right code's, and the faulty one's or None
-    must_show: bool = False
+    breaks_the_promise: bool = False
 
 
 def noise_for(right, rng):
@@ -39,45 +42,72 @@ def noise_for(right, rng):
     return q, k, v
 
 
-def moves_and_sizes(right, faulty, arrays):
-    """For each row: how far the fault moves it, and its size. Rows that read no key are masked."""
-    with np.errstate(all="ignore"):
-        before, after = (f(*arrays).astype(float) for f in (right, faulty))
-        moves = np.nan_to_num(np.abs(after - before).max(axis=3), nan=np.inf, posinf=np.inf)
-    return (np.ma.array(x, mask=~right.allowed.any(axis=3)) for x in (moves, np.abs(before).max(3)))
+def moves_and_sizes(case, before, after):
+    """For each row: how far it has moved, and its size. Rows that read no key are masked."""
+    moves = np.abs(after.astype(float) - before).max(axis=3)
+    moves, sizes = np.nan_to_num(moves, nan=np.inf, posinf=np.inf), np.abs(before).max(axis=3)
+    return (np.ma.array(x, float, mask=~case.allowed.any(axis=3)) for x in (moves, sizes))
 
 
+@np.errstate(all="ignore")
 def is_visible(right, faulty, arrays):
-    moves, sizes = moves_and_sizes(right, faulty, arrays)
+    moves, sizes = moves_and_sizes(right, right(*arrays), faulty(*arrays))
     sizes = np.maximum(sizes, np.ma.median(sizes, axis=2, keepdims=True))
     return (moves > max(VISIBLE, VISIBLE_IN_EPS * kernels.EPS[right.kind]) * sizes).any()
 
 
-def outcome(audit, *args, **options):
+def verdict(audit, *args, **options):
+    """How the audit ended, and its warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             audit(*args, **options)
         except AssertionError:
-            return "failed"
+            return "failed", []
         except ValueError:
-            return "refused"
-    return "warned" if caught else "passed"
+            return "refused", []
+    return "warned" if caught else "passed", [str(warning.message) for warning in caught]
+
+
+def outcome(audit, *args, **options):
+    return verdict(audit, *args, **options)[0]
+
+
+@np.errstate(all="ignore")
+def is_over_10_percent_off(case, kernel):
+    """Against float64, and beyond the least number that its output can hold."""
+    exact = case.reference()(*(x.astype(float) for x in case.arrays))
+    moves, sizes = moves_and_sizes(case, exact, kernel(*case.arrays))
+    least = float(np.finfo(case.arrays[0].dtype).smallest_subnormal)
+    return bool((moves - least > PROMISE * sizes).any())
+
+
+def kernel_outcome(case, kernel, reference):
+    """NumPy has no bfloat16, so such kernels take float32. The audit rightly warns of that, which
+    must not count as having noticed a fault."""
+    options = case.options | {"reference": reference}
+    ending, said = verdict(bb.assert_kernel, kernel, *case.arrays, case.layer, **options)
+    if case.kind != case.arrays[0].dtype:
+        said = [text for text in said if COARSER not in text]
+    return ("passed" if ending == "warned" and not said else ending), said
 
 
 def kernel_trial(right, name, faulty):
-    def audit(kernel, reference=None):
-        options = right.options | {"reference": reference}
-        return outcome(bb.assert_kernel, kernel, *right.arrays, right.layer, **options)
-
-    reference = right.reference()
-    outcomes = {"kernels, with reference=": (audit(right, reference), audit(faulty, reference))}
-    if right.is_plain:
-        outcomes["plain kernels, without"] = audit(right), audit(faulty)
-    else:  # it warns even when it is right, so a warning about its fault would show nothing
-        outcomes["other kernels, without"] = audit(right), None
-    moves, sizes = moves_and_sizes(reference, faulty, right.arrays)
-    return Trial(name, outcomes, must_show=bool((moves > PROMISE * sizes).any()))
+    """A plain kernel is audited with no reference, and any other with one. The right one is also
+    audited as its own reference."""
+    reference = None if right.is_plain else right.reference()
+    own, _ = kernel_outcome(right, right, right)
+    first, _ = kernel_outcome(right, right, reference)
+    if first == "failed" and is_over_10_percent_off(right, right):
+        second, said, first = None, [], TRULY_OFF  # its fault's failure would show nothing
+    else:
+        second, said = kernel_outcome(right, faulty, reference)
+    is_green = second in ("passed", "warned") and not re.search(NAMES_ROWS, "".join(said))
+    return Trial(
+        name,
+        {"kernels": (first, second), "kernels as their own reference": (own, None)},
+        breaks_the_promise=is_green and is_over_10_percent_off(right, faulty),
+    )
 
 
 def tuned_trial(seed, setting=kernels.short_setting):
@@ -159,15 +189,16 @@ def main():
                 faults[way][faulty] += 1
             if faulty in ("passed", "refused"):
                 print(f"seed {seed}, {way}: {faulty}, though {trial.fault}", flush=True)
-            broke_the_promise |= faulty == "passed" and trial.must_show
+        if trial.breaks_the_promise:
+            print(f"seed {seed}: over 10% off and no failure, though {trial.fault}", flush=True)
+            broke_the_promise = True
 
     alarms = sum(count["failed"] for count in rights.values())
     every_way = sum(faults.values(), Counter())
     silent = every_way["passed"] / every_way.total()
     for way in sorted(rights):
         print(f"{way}: right {dict(rights[way])}; with a fault {dict(faults[way])}")
-    too_many_passed = silent >= MOST_SILENT and "fresh" not in args.faults
-    return 1 if alarms or broke_the_promise or too_many_passed else 0
+    return 1 if alarms or broke_the_promise or silent >= MOST_SILENT else 0
 
 
 if __name__ == "__main__":

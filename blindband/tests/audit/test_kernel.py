@@ -9,7 +9,8 @@ import blindband as bb
 from blindband.tests.audit import campaign
 from blindband.tests.audit.reported import e4m3
 
-pytestmark = pytest.mark.filterwarnings("error")
+IN_16_BITS = f"ignore:.*{campaign.COARSER}"  # these tests round to bfloat16 inside float32
+pytestmark = pytest.mark.filterwarnings("error", IN_16_BITS)
 BY_HEAD = np.array([2, 4, 8, 16])
 PACKED = np.array([0] * 7 + [1] * 9)
 
@@ -161,7 +162,7 @@ FAULTS = {  # the layer, the arrays, the right kernel, the faulty one, what the 
 def test_each_fault_is_named_and_the_right_version_passes(name, dtype):
     layer, sizes, right, faulty, phrases = FAULTS[name]
     q, k, v = arrays(**sizes, dtype=dtype)
-    bb.assert_kernel(right, q, k, v, layer)
+    assert campaign.verdict(bb.assert_kernel, right, q, k, v, layer) == ("passed", [])
     with pytest.raises(AssertionError) as caught:
         bb.assert_kernel(faulty, q, k, v, [layer])
     for phrase in phrases:
@@ -192,12 +193,14 @@ def with_scores(change, **options):
     return kernel(window(8), lambda s, i, j: change(s, i - j), **options)
 
 
-OTHER_VALUES = {  # each has the mask of window(8); what the warning must say of it
+OTHER_VALUES = {  # each has the mask of window(8); what the failure must say of it
     "ALiBi": (with_scores(lambda s, back: s - 0.3 * back), "weights sum to 1\n"),
     "a soft cap": (with_scores(lambda s, back: 2 * np.tanh(s / 2)), "% of its size"),
     "a sink logit": (with_scores(lambda s, back: s, logit=1.5), r"weights sum to 0\.\d+ to 0\."),
     "another scale": (with_scores(lambda s, back: 2 * s), r"scale of 0\.70\d fits, where .* 0.354"),
     "scores clipped at 6": (with_scores(lambda s, back: s.clip(-6, 6)), "scores 4 times as large"),
+    "no scale": (with_scores(lambda s, back: 8**0.5 * s), r"scale of (1|0\.99\d) fits"),
+    "twice the answer": (lambda *x: 2 * kernel(window(8))(*x), "off by 100% .*sum to 2"),
     "a constant gate": (lambda *x: kernel(window(8))(*x) / 2, "off by 50% .*sum to 0.5"),
     "v clipped": (lambda q, k, v: kernel(window(8))(q, k, v.clip(-2, 2)), "is off by"),
 }  # fmt: skip
@@ -205,9 +208,9 @@ OTHER_VALUES = {  # each has the mask of window(8); what the warning must say of
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float16])
 @pytest.mark.parametrize("name", OTHER_VALUES)
-def test_other_values_get_a_warning_and_a_reference_settles_it(name, dtype):
+def test_other_values_fail_unless_a_reference_has_them_too(name, dtype):
     (f, phrase), given = OTHER_VALUES[name], arrays(dtype=dtype)
-    with pytest.warns(UserWarning, match=f"(?s)differs from softmax.*{phrase}.*pass reference="):
+    with pytest.raises(AssertionError, match=f"(?s){phrase}.*if that is meant.*pass reference="):
         bb.assert_kernel(f, *given, "window(8)")
     bb.assert_kernel(f, *given, "window(8)", reference=f)
     with pytest.raises(AssertionError, match="differs from the reference"):
@@ -215,9 +218,9 @@ def test_other_values_get_a_warning_and_a_reference_settles_it(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_keys_that_are_skipped_for_their_low_scores_get_a_warning(dtype):
+def test_keys_that_are_skipped_for_their_low_scores_are_a_fault(dtype):
     top_8 = kernel(window(64), lambda s, i, j: np.where(s >= np.sort(s)[..., -8, None], s, -1e4))
-    with pytest.warns(UserWarning, match="a weight of 0, expected"):
+    with pytest.raises(AssertionError, match="a weight of 0, expected"):
         bb.assert_kernel(top_8, *arrays(n=64, heads=1, queries=1, width=64, dtype=dtype), "full")
 
 
@@ -235,12 +238,12 @@ def test_a_fault_shows_beside_a_reference_of_any_scale(size):
         bb.assert_kernel(clipped, *arrays(dtype=np.float16), "window(8)", reference=right)
 
 
-def test_unmasked_zero_padding_gets_a_warning():
+def test_unmasked_zero_padding_is_a_fault():
     def padded(q, k, v):
         k, v = (np.concatenate([x, 0 * x[:, :, :3]], axis=2) for x in (k, v))
         return kernel(lambda h, i, j: window(4)(h, i - 3, j) | (j >= 16))(q, k, v)
 
-    with pytest.warns(UserWarning, match=r"weights sum to 0\.\d+ to 0\.\d+"):
+    with pytest.raises(AssertionError, match=r"weights sum to 0\.\d+ to 0\.\d+"):
         bb.assert_kernel(padded, *arrays(), W4)
 
 
@@ -249,13 +252,14 @@ def centred(q, k, v):
     return RIGHT(q, k, v - mean) + mean
 
 
-@pytest.mark.parametrize(
-    "f", [centred, lambda q, k, v: e4m3(RIGHT(q, k, np.eye(16)[None, None].repeat(4, 1))) @ v]
-)
+def weights_in_fp8(q, k, v):
+    return e4m3(RIGHT(q, k, np.eye(16)[None, None].repeat(4, 1))) @ v
+
+
+@pytest.mark.parametrize(("f", "ending"), [(centred, "warned"), (weights_in_fp8, "warned")])
 @pytest.mark.parametrize("reference", [None, kernel(window(4))])
-def test_right_kernels_that_round_in_unusual_ways_do_not_fail(f, reference):
-    found = campaign.outcome(bb.assert_kernel, f, *arrays(), W4, reference=reference)
-    assert found == "warned" or (found == "passed" and f is centred)
+def test_right_kernels_that_round_in_unusual_ways_do_not_fail(f, ending, reference):
+    assert campaign.outcome(bb.assert_kernel, f, *arrays(), W4, reference=reference) == ending
 
 
 def test_placeholder_zeros_hide_no_fault():
@@ -337,6 +341,7 @@ def test_segments_may_be_packed_or_padded_row_by_row():
 
 def test_a_mask_may_differ_by_batch_row_and_head_and_be_two_sided():
     array = np.random.default_rng(0).random((2, 4, 16, 16)) < 0.3
+    array[..., 0] |= ~array.any(axis=3)
     f = kernel(lambda h, i, j: array)
     bb.assert_kernel(f, *arrays(batch=2), bb.Mask(array))
     bb.assert_kernel(f, *arrays(batch=2), bb.Mask(lambda b, h, q, kv: array[b, h, q, kv], heads=4))
@@ -344,13 +349,17 @@ def test_a_mask_may_differ_by_batch_row_and_head_and_be_two_sided():
         bb.assert_kernel(f, *arrays(batch=2), bb.Mask(array[:1]))
 
 
-@pytest.mark.parametrize(("w", "fault"), [(8, "missing past"), (63, "missing"), (65, "extra past")])
-def test_the_edges_that_the_layer_predicts_are_tried_whatever_the_inputs(w, fault):
+@pytest.mark.parametrize(
+    ("w", "fault", "is_named"),
+    [(8, "missing past", False), (63, "missing", True), (65, "extra past", True)],
+)
+def test_the_edges_that_the_layer_predicts_are_tried_whatever_the_inputs(w, fault, is_named):
     given = arrays(n=256, queries=1)
     bb.assert_kernel(kernel(window(64)), *given, "window(64)", inputs=[3, 4, 100])
     with pytest.raises(AssertionError, match=fault) as caught:
         bb.assert_kernel(kernel(window(w)), *given, "window(64)", inputs=[3, 4, 100])
-    assert re.findall(r"behaves as window\((\d+)\)", str(caught.value)) in ([], [str(w)])
+    named = re.findall(r"behaves as window\((\d+)\)", str(caught.value))
+    assert named == ([str(w)] if is_named else [])
 
 
 def filled(lengths, w):
@@ -390,7 +399,7 @@ def test_nan_in_padded_slots_must_not_reach_an_output():
     bb.assert_kernel(lambda q, k, v: dense(q, k, np.nan_to_num(v)), q, k, v, W4, lengths=[12])
     with pytest.raises(AssertionError, match="NaN or infinity leaks from padding"):
         bb.assert_kernel(dense, q, k, v, W4, lengths=[12])
-    with pytest.warns(UserWarning, match="your own arrays were not tried"):
+    with pytest.warns(UserWarning, match=r"went unchecked: batch row 0, head 0, queries \[0, 0\]"):
         bb.assert_kernel(RIGHT, q, k, v, W4)
 
 
@@ -470,16 +479,11 @@ def test_memory_follows_the_size_of_q_whether_it_passes_or_fails(n, width, input
 
 
 @pytest.mark.parametrize("faults", ["tuned", "activations"])
-def test_in_a_sample_of_the_campaign_each_fault_gets_a_worse_verdict_than_its_right_twin(faults):
-    with_reference = []
-    for trial in map(campaign.TRIALS[faults], range(8)):
-        for right, faulty in trial.outcomes.values():
-            assert right in ("passed", "warned"), trial.fault
-            assert faulty in (None, "failed") or (right, faulty) == ("passed", "warned"), (
-                trial.fault
-            )
-        with_reference.append(trial.outcomes["kernels, with reference="][1])
-    assert with_reference.count("failed") >= 7  # a fault near 16-bit rounding only warns
+@pytest.mark.parametrize("seed", range(8))
+def test_in_a_sample_of_the_campaign_each_fault_fails_and_its_right_twin_passes(faults, seed):
+    exceptions = {("activations", 6): ("passed", "warned")}  # under 10% off, in 16 bits
+    trial = campaign.TRIALS[faults](seed)
+    assert trial.outcomes["kernels"] == exceptions.get((faults, seed), ("passed", "failed"))
 
 
 def unnormalised(weigh):
@@ -550,7 +554,7 @@ def turned(q, k, v):
             arrays(),
             W4,
             {"segments": np.arange(16) // 4},
-            "longest segment is too short",
+            "longest segment with a query is too short",
         ),
         (kernel(window(16)), arrays(), bb.Window(16), {}, "too short.*Use 17"),
         (RIGHT, arrays(), [W4, W4], {}, "one Window"),

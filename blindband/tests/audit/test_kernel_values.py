@@ -5,10 +5,10 @@ import pytest
 
 import blindband as bb
 from blindband.audit.kernel import answer
-from blindband.tests.audit import campaign, kernels
-from blindband.tests.audit.test_kernel import RIGHT, W4, arrays, dots, kernel, window
+from blindband.tests.audit import kernels
+from blindband.tests.audit.test_kernel import IN_16_BITS, RIGHT, W4, arrays, dots, kernel, window
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", IN_16_BITS)
 SEEN = window(4)(0, *np.ogrid[:16, :16])
 
 
@@ -35,9 +35,8 @@ def test_a_fault_that_only_the_callers_arrays_show_is_placed(name, dtype):
     said = r"on your own arrays, the kernel differs .*\n  batch row 0, head \d: query \d+ is off"
     with pytest.raises(AssertionError, match=said):
         bb.assert_kernel(faulty, *given, W4, reference=RIGHT)
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(AssertionError, match=said):
         bb.assert_kernel(faulty, *given, W4)
-    assert "on your own arrays" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("kind", ["float16", "bfloat16"])
@@ -64,18 +63,13 @@ def test_a_difference_that_rounding_could_make_but_seldom_does_gets_a_warning():
         bb.assert_kernel(f, *given, W4, reference=RIGHT)
 
 
-def test_among_thousands_of_rows_no_tie_that_rounding_breaks_is_called_a_fault():
+def test_among_thousands_of_rows_each_tie_that_rounding_breaks_is_put_down_to_rounding():
     def eager(q, k, v):
         return with_scores(lambda s: kernels.rounded(s, "bfloat16"))(q, k, v)
 
     q, k, v = arrays(batch=160)
-    with pytest.warns(UserWarning, match="rounding could explain"):
+    with pytest.raises(AssertionError, match="rounding could explain that: these arrays may need"):
         bb.assert_kernel(eager, 30 * q, 30 * k, v, W4, reference=RIGHT)
-
-
-def test_a_near_tie_that_eight_jiggles_miss_is_no_fault():
-    right, _ = campaign.TRIALS["later"](80165).outcomes["kernels, with reference="]
-    assert right == "warned"
 
 
 def without_the_maximum(q, k, v):
@@ -160,8 +154,8 @@ UNUSUAL = {
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_what_a_reference_does_too_is_neither_a_fault_nor_named_as_a_cause(name):
     (f, cause), given, layer = UNUSUAL[name], arrays(groups=2), bb.Window(4, 2)
-    bb.assert_kernel(f, *given, layer, reference=f)
-    for reference in (None, kernel(window(4, 2))):
+    bb.assert_kernel(lambda *x: f(*x), *given, layer, reference=f)
+    for reference in (None, kernel(window(4, 2)), f):  # its own word excuses nothing
         with pytest.raises(AssertionError, match=cause):
             bb.assert_kernel(f, *given, layer, reference=reference)
     with pytest.raises(AssertionError, match="differs from the reference"):
@@ -178,7 +172,7 @@ def test_a_leak_between_batch_rows_that_is_too_faint_to_compare_is_still_a_fault
 
 def test_with_inputs_every_query_is_compared_or_a_warning_counts_them(monkeypatch):
     given, gate = arrays(n=600, heads=1), np.c_[np.where(np.arange(600) == 301, 0.5, 1)]
-    with pytest.warns(UserWarning, match="query 301 is off by 50%"):
+    with pytest.raises(AssertionError, match="query 301 is off by 50%"):
         bb.assert_kernel(lambda *x: gate * RIGHT(*x), *given, W4, inputs=[5])
     monkeypatch.setattr(answer, "PAIRS_A_HEAD", 6000)
     with pytest.warns(UserWarning, match=r"only \d+ of 600 queries were compared"):

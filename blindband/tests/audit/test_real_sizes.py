@@ -1,6 +1,5 @@
 """The audit at the sizes that users bring, and its promise of 10%."""
 
-import re
 import warnings
 
 import numpy as np
@@ -9,8 +8,9 @@ import pytest
 import blindband as bb
 from blindband.tests.audit import campaign, conversations, kernels
 from blindband.tests.audit.kernels import rounded
+from blindband.tests.audit.test_kernel import IN_16_BITS
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", IN_16_BITS)
 
 
 def decode_arrays(n, batch=1, width=32, seed=0):
@@ -59,7 +59,7 @@ def a_few_thousand_keys(rng):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_row_that_is_15_percent_off_on_the_callers_arrays_alone_is_never_silent(seed):
+def test_a_row_that_is_15_percent_off_on_the_callers_arrays_alone_fails(seed):
     rng = np.random.default_rng(seed)
     right = kernels.right_case(rng, kernels.short_setting if seed % 3 else a_few_thousand_keys)
     reference = None if right.is_plain and seed % 2 else right.reference()
@@ -76,11 +76,11 @@ def test_a_row_that_is_15_percent_off_on_the_callers_arrays_alone_is_never_silen
 
     once = spoil(right(*right.arrays))
     faulty = only_on(right.arrays, right, lambda out: once)
-    text = said(faulty, *right.arrays, right.layer, reference=reference, **right.options)
-    assert re.search(r"on your own arrays.*\n.* is off by [\d.e+]+% of its size", text)
+    with pytest.raises(AssertionError, match=r"on your own arrays.*\n.* is off by [\d.e+]+% of"):
+        bb.assert_kernel(faulty, *right.arrays, right.layer, reference=reference, **right.options)
 
 
-def test_a_difference_over_10_percent_that_rounding_explains_warns_with_its_size():
+def test_a_difference_over_10_percent_that_rounding_explains_fails_and_says_so():
     q, k, v = (x.astype(np.float16) for x in decode_arrays(16))
     q[..., 0], k[..., 0] = 90, 90  # scores near 1,400, which float16 holds to within 1
     right = decode("float16")
@@ -89,7 +89,7 @@ def test_a_difference_over_10_percent_that_rounding_explains_warns_with_its_size
         return right(*(x.astype(np.float32) for x in given))
 
     faulty = only_on((q, k, v), exact, lambda out: 1.12 * out)
-    with pytest.warns(UserWarning, match="off by 12% of its size\n  rounding could explain"):
+    with pytest.raises(AssertionError, match="off by 12% of its size\n  rounding could explain"):
         bb.assert_kernel(faulty, q, k, v, "full", reference=exact)
 
 
