@@ -22,7 +22,7 @@ def influence(
     layers = layers_of(stack)
     n = check_context(layers, context)
     i = position_in(n, position)
-    cost.check_size(layers, n)
+    cost.check_size(layers, n, i)
     measure.check_options(seed, rope)
     x, weights = tiled_jacobian.draw(len(layers), n, seed)
     return tiled_jacobian.frobenius(n, *tiled_jacobian.jacobian(layers, x, weights, i, rope))

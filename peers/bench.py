@@ -1,4 +1,4 @@
-"""`influence` beside PyTorch and JAX, on one model; and `assert_kernel` beside the kernel itself.
+"""`influence` beside PyTorch and JAX, on one model; and the audits beside the code that they call.
 
 All in one run, on one thread each.
 """
@@ -41,6 +41,20 @@ n, rounds = map(int, sys.argv[1:])
 run = lambda: bb.influence([bb.Window({}, {})] * {}, n)
 print(min(timeit.repeat(run, number=1, repeat=rounds)))
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
+
+MODEL_WINDOWS = (128, 1024, 4096)
+MODEL_ALONE = """import re, sys, time, blindband as bb
+from peers import tiny
+keys = tiny.small("mistral", num_hidden_layers=2, sliding_window=int(sys.argv[1]))
+model, calls, inside = tiny.built(keys, attention="sdpa"), [], []
+peak = lambda: re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+model.model.embed_tokens.register_forward_hook(lambda m, a, out: calls.append(out.shape[1]))
+model.register_forward_pre_hook(lambda *_: inside.append(-time.perf_counter()))
+model.register_forward_hook(lambda *_: inside.append(time.perf_counter()))
+before, start = peak(), time.perf_counter()
+bb.assert_model(model)
+long = sum(tokens > 100 for tokens in calls)
+print(time.perf_counter() - start, sum(inside), len(calls), long, before, peak())"""
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -98,6 +112,18 @@ def kernel_audit(queries: int, n: int, inputs: list[int] | None, rounds: int) ->
     )
 
 
+def model_audit(w: int, rounds: int) -> None:
+    """A two-layer Mistral, in a fresh process. The memory is the whole process's."""
+    command = [sys.executable, "-c", MODEL_ALONE, str(w)]
+    runs = [subprocess.check_output(command, cwd=sys.path[0]).split() for _ in range(rounds)]
+    best, inside, calls, long, before, peak = min([*map(float, run)] for run in runs)
+    print(
+        f"{w:>9,}  assert_model: {best:.1f} s, {inside:.1f} s of it in {calls:.0f} calls,"
+        f" {long:.0f} of them over 100 tokens; {peak * 1024 / 1e6:.0f} MB at peak, from"
+        f" {before * 1024 / 1e6:.0f} MB"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="the best of these counts (3)")
@@ -113,6 +139,8 @@ def main() -> None:
     if args.only != "influence":
         for queries, n, inputs in KERNEL_CASES:
             kernel_audit(queries, n, inputs, args.rounds)
+        for w in MODEL_WINDOWS if sys.platform == "linux" else ():
+            model_audit(w, args.rounds)
 
 
 if __name__ == "__main__":

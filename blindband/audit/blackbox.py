@@ -1,7 +1,7 @@
 """The probed route: replace one input of a black box, and see which outputs move."""
 
+import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.arrays import Array, is_from, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
-from ..core.limits import whole_number
+from ..core.limits import check_memory, whole_number
 from .fading import SHRINK
 from .inputs import (
     PADDING,
@@ -22,10 +22,11 @@ from .inputs import (
     segment_ids,
     sequence_values,
 )
-from .precision import check_atol, check_repeats, precision_between
+from .pairs import in_parts
+from .precision import check_atol, check_repeats, gaps, precision_between
 
 Function = Callable[[Any], Array]
-MAX_CELLS = 2**36  # of probe's result, whose untried columns take no memory
+MAX_CELLS = 2**36  # of probe's result, a byte each
 
 
 class BlackBox:
@@ -47,32 +48,30 @@ class BlackBox:
         check_atol(atol)
         self.f = f
         self.given = x
-        self.takes_numpy = not (is_from("torch", x) or is_from("jax", x))
         self.atol = atol
         self.n = len(self.x)
         self.ids = segment_ids(segments, self.n)
+        self.any_length = any_length
         self.output_length = None if any_length else self.n
         self.rng = np.random.default_rng(0)
 
     def _call(self, x: Values) -> Array:
-        """f gets the kind of array that x was, unless it turns out to take only NumPy's."""
-        if self.takes_numpy:
+        """f gets the kind of array that x was."""
+        if not (is_from("torch", self.given) or is_from("jax", self.given)):
             return self.f(x)
-        try:
-            with no_grad(self.given):
-                return self.f(like(self.given, x))
-        except Exception:
-            with suppress(Exception):
-                y = self.f(x)
-                self.takes_numpy = True
-                return y
-            raise
+        with no_grad(self.given):
+            return self.f(like(self.given, x))
 
     def _any_output(self, x: Values) -> Floats:
         """f(x), of shape (outputs, features). f gets a copy, so it may write to it."""
         y = self._call(x.copy())
         has_a_batch = tuple(getattr(y, "shape", ()))[:2] == (1, self.n)
-        out = as_rows(y, self.n if has_a_batch else self.output_length, "f")
+        out = as_rows(y, self.n if has_a_batch else None, "f")
+        if self.output_length not in (None, len(out)):
+            advice = "" if self.any_length else ". For a function that changes it, use probe"
+            raise ValueError(
+                f"f must return an array of length {self.output_length}, not {len(out)}{advice}"
+            )
         self.output_length = len(out)
         out[np.flatnonzero(self.ids == PADDING)] = 0.0
         return out
@@ -89,8 +88,8 @@ class BlackBox:
         """The outputs that change when the padding holds the NaN or infinity that it came with."""
         if np.isfinite(self.x_as_given).all():
             return np.arange(0)
-        with np.errstate(all="ignore"):
-            moves = np.abs(self._any_output(self.x_as_given) - self.base).max(axis=1)
+        with np.errstate(all="ignore"):  # f's own
+            moves = gaps(self._any_output(self.x_as_given), self.base).max(axis=1)
         return np.flatnonzero(~(moves <= self.atol))
 
     @cached_property
@@ -117,7 +116,7 @@ class BlackBox:
         for c, j in enumerate(cols):
             x = start.copy()
             x[j] = replace(x[j])
-            moves[:, c] = np.abs(self.output(x) - base).max(axis=1)
+            moves[:, c] = gaps(self.output(x), base).max(axis=1)
         self._check_repeats(start, base)
         moves[moves <= self.atol] = 0.0
         return moves
@@ -135,6 +134,9 @@ def probe(f: Function, x: Array, atol: float = 0.0, inputs: Iterable[int] | None
     box = BlackBox(f, x, atol, any_length=True)
     cols = positions_to_try(inputs, box.n, outputs=len(box.base))
     whole_number("the length of x times that of f(x)", box.n * len(box.base), most=MAX_CELLS)
-    moved = np.zeros((len(box.base), box.n), dtype=bool)
-    moved[:, cols] = box.moves(0, cols) > 0
+    shape = (len(box.base), box.n)
+    check_memory(f"a result of shape {shape}", math.prod(shape))
+    moved = np.zeros(shape, dtype=bool, order="F")  # so that untried inputs' pages stay untouched
+    for part in in_parts(len(box.base), len(cols)):
+        moved[:, cols[part]] = box.moves(0, cols[part]) > 0
     return moved

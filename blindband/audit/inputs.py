@@ -13,7 +13,7 @@ from ..core.limits import position_in
 
 Values = NDArray[Any]
 PADDING = -1  # in place of a segment's id
-MAX_PROBED = 2**30  # outputs x inputs tried: 8 GB of moves
+MAX_PROBED = 2**30  # outputs x inputs tried
 
 
 def positions_to_try(
@@ -21,6 +21,8 @@ def positions_to_try(
 ) -> Ints:
     """Sorted, and each once. Too many are refused before they are listed."""
     inputs = range(n) if inputs is None else inputs
+    if getattr(inputs, "ndim", None) == 0:  # such an array seems a collection, and has no length
+        inputs = []
     if not isinstance(inputs, Collection):  # such as a generator, which may have no end
         inputs = list(islice(inputs, limit // outputs + 1)) if isinstance(inputs, Iterable) else []
     if len(inputs) * outputs > limit:
@@ -92,7 +94,8 @@ def holds_ids(values: Values) -> bool:
 
 
 def as_rows(returned: Array, length: int | None, who: str) -> Floats:
-    """Outputs as a float64 copy of shape (positions, features). None allows any length."""
+    """A copy of shape (positions, features), in float64 unless that could round an integer. None
+    allows any length."""
     if _is_several(returned):
         raise ValueError(f"{who} must return its outputs as one array, not in a tuple")
     outputs = host(returned)
@@ -103,6 +106,8 @@ def as_rows(returned: Array, length: int | None, who: str) -> Floats:
             f"{who} must return one array of numbers{of_length}, with positions on axis 0 and no"
             f" batch; it returned {outputs.dtype} of shape {outputs.shape}"
         )
+    if outputs.dtype in (np.int64, np.uint64):
+        return outputs.reshape(len(outputs), -1).copy()
     wide = np.complex128 if outputs.dtype.kind == "c" else np.float64
     return np.array(outputs, dtype=wide, order="C").reshape(len(outputs), -1).view(np.float64)
 

@@ -50,8 +50,7 @@ def refuse_if_too_short(stack: Sequence[Layer], n: int, what: str, hint: str = "
         )
 
 
-def enough_to_pass(stack: Sequence[Layer]) -> tuple[int, Layer | None]:
-    """The least length in which each layer alone is blind to something, and the widest layer."""
-    widest = max((x for x in stack if x.extent), key=lambda x: x.extent or 0, default=None)
-    extent = widest.extent if widest else None
-    return (extent or 1) + sinks(stack) + 1, widest
+def refuse_if_nothing_is_evicted(stack: Sequence[Layer], n: int, what: str) -> None:
+    """A cache holds each layer's keys apart, so each layer must show its size alone."""
+    for layer in sorted(set(stack), key=lambda x: x.extent or 0, reverse=True):
+        refuse_if_too_short([layer], n, what)

@@ -25,7 +25,8 @@ class Precision:
 
     def least_moves(self, outputs: Floats) -> Floats:
         """About the least move that each row of outputs can show."""
-        return np.maximum(self.eps * np.abs(outputs).mean(axis=-1), TINY)
+        sizes = np.ones(len(outputs)) if is_whole(outputs) else np.abs(outputs).mean(axis=-1)
+        return np.maximum(self.eps * sizes, TINY)
 
     def weight_slack(self, weights: Floats, n: int, keys: float = 1) -> Floats:
         """How far off an attention weight on that many of n keys can be. Even a weight of 0 may
@@ -56,6 +57,19 @@ def precision_between(x: Array, outputs: Floats) -> Precision:
     return precision_with(eps)
 
 
+def gaps(a: Floats, b: Floats) -> Floats:
+    """|a - b|, which is 0 for equal infinities, and exact for integers that float64 would round."""
+    if is_whole(a) and a.dtype == b.dtype:  # a difference that wraps round is right when unsigned
+        return (np.maximum(a, b) - np.minimum(a, b)).view(np.uint64).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.where(a == b, 0.0, np.abs(a - b))
+
+
+def is_whole(outputs: Floats) -> bool:
+    """Outputs are held as float64, unless they came as 64-bit integers. Those are not rounded."""
+    return outputs.dtype.kind in "iu"
+
+
 def sizes_of(outputs: Floats) -> Floats:
     """Each row's own size, so that one huge row hides nothing; but no less than the usual one.
 
@@ -82,7 +96,7 @@ def check_atol(atol: object) -> None:
 
 def check_repeats(what: str, first: Floats, again: Floats, allowed: float, advice: str) -> None:
     """A move means nothing if the same call twice moves too."""
-    drift = np.abs(again - first).max()
+    drift = gaps(again, first).max()
     if not drift <= allowed:
         raise ValueError(
             f"{what} is not repeatable: two calls on the same input differ by {drift:.1e}. {advice}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.intervals import Ints
-from ..core.layers import Full, Layer
+from ..core.layers import Layer
 from ..core.stacks import all_to_all, check_context
 from ..describe import counted, stack_text
 from ..read.text import StackLike, layers_of
@@ -17,7 +17,7 @@ from .fading import compare
 from .inputs import holds_ids, places, positions_to_try
 from .length import hidden_layers, refuse_if_too_short
 from .messages import behaviour_lines, failure, fault_lines
-from .pairs import Found, expected_pairs
+from .pairs import Found, Reachable, in_parts
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
 
@@ -42,24 +42,29 @@ def assert_reach(
     cols = positions_to_try(inputs, box.n, outputs=box.n)
     layers = layers_of(stack)
     check_context(layers, box.n)
-    for caveat in check_reach(box, cols, layers, "f"):
+    caveats = check_reach(box, cols, layers, "f")
+    _refuse_if_too_short(box, layers)
+    for caveat in caveats:
         warnings.warn(caveat, stacklevel=2)
 
 
 def check_reach(box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str) -> list[str]:
-    """Raises if the reach is wrong, or else if x is too short to tell. Returns the caveats."""
-    expected = expected_pairs(stack, box.ids, cols)
-    found = compare(box.moves, ATTEMPTS, expected, box.rounding, stack)
-    if box.atol and found.cut.any() and _is_right_without_atol(found, box, stack):
-        found = replace(found, cut=np.zeros_like(found.cut))
-
+    """Raises if the reach is wrong. Returns the caveats."""
     title = f"{who} does not have the reach of {stack_text(stack)}"
-    if found.wrong:
-        raise failure([title, *_description(found, box, stack)])
+    reachable, faded, inputs_suffice = Reachable(stack, box.ids, cols), 0, len(cols) == box.n
+    for part in in_parts(box.n, len(cols)):
+        found = compare(box.moves, ATTEMPTS, reachable.part(part), box.rounding, stack)
+        if box.atol and found.cut.any() and _is_right_without_atol(found, box, stack):
+            found = replace(found, cut=np.zeros_like(found.cut))
+        if found.wrong:
+            if len(part) < len(cols):
+                title += f", in a sample of {len(part):,} of the inputs"
+            raise failure([title, *_description(found, box, stack)])
+        faded += int(found.faded.sum())
+        inputs_suffice |= found.expected.is_blind_to_some_past
     if len(moved := box.moved_by_spoilt_padding()):
         raise failure([title, f"NaN or infinity leaks from padding, e.g. into output {moved[0]}"])
-    _refuse_if_too_short(box, stack)
-    return _unseen_sizes(found, box, stack) + _unseen_pairs(found, box)
+    return _unseen_sizes(box, stack, inputs_suffice) + _unseen_pairs(faded, box)
 
 
 def _longest_segment(box: BlackBox) -> int:
@@ -85,30 +90,27 @@ def _description(found: Found, box: BlackBox, stack: Sequence[Layer]) -> list[st
     return lines
 
 
-def _unseen_sizes(found: Found, box: BlackBox, stack: Sequence[Layer]) -> list[str]:
+def _unseen_sizes(box: BlackBox, stack: Sequence[Layer], inputs_suffice: bool) -> list[str]:
     """A caveat if a layer could be wider than the stack says, and still pass."""
     if hidden := hidden_layers(stack, _longest_segment(box)):
         by = "a full or SSM layer" if all_to_all(stack) else "the rest of the stack"
         return [f"{by} hides {stack_text(hidden)}: check layer by layer"]
-    cols = found.expected.cols
-    if any(layer.extent for layer in stack) and len(cols) < box.n:
-        causal = expected_pairs([Full()], box.ids, cols)
-        if found.expected.pairs[causal.pairs].all():
-            return [
-                "no output is blind to the inputs tried, so a window that is too wide would pass:"
-                " add an early position, past the sinks"
-            ]
+    if any(layer.extent for layer in stack) and not inputs_suffice:
+        return [
+            "no output is blind to the inputs tried, so a window that is too wide would pass:"
+            " add an early position, past the sinks"
+        ]
     return []
 
 
-def _unseen_pairs(found: Found, box: BlackBox) -> list[str]:
+def _unseen_pairs(faded: int, box: BlackBox) -> list[str]:
     """A caveat if some expected moves had faded."""
-    if not found.faded.any():
+    if not faded:
         return []
     limit = f"atol={box.atol:g}" if box.atol else "rounding"
     remedy = "lower atol" if box.atol else "use more precision"
     return [
-        f"{counted(found.faded.sum(), 'pair')} did not move by more than {limit}, as the moves"
+        f"{counted(faded, 'pair')} did not move by more than {limit}, as the moves"
         f" had faded. The far edge is unchecked: check one layer at a time, or {remedy}"
     ]
 

@@ -1,16 +1,12 @@
-"""Ways to cut a sequence into calls, and the rule that they all give the same outputs."""
+"""Ways to cut a sequence into calls."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby, product, takewhile
-from typing import Any
 
 import numpy as np
 
-from ..core.intervals import Bools, Floats, Ints, runs
-from ..describe import counted, spans_text
-from .messages import CallFailed
-from .precision import FLOAT32, Precision, sizes_of
+from ..describe import counted
 
 MOST_CALLS = 256  # after a prefill, unless it is the shortest one
 DRAFTS = (1, 2)  # as few as speculative decoding uses, so that a small spare room suffices
@@ -19,8 +15,6 @@ RANDOM_SCHEDULES, RANDOM_CALLS = 16, 48  # how many, and the most calls in each
 LONG_CONVERSATIONS = 5  # each takes up to a call for every token
 TURNS = 4  # in one more, which has equal parts
 FEW_TOKENS = 3  # enough to fill a window from one short of it, and to pass it
-NEAR_THE_LIMIT = 3  # times the difference that is allowed; right 16-bit models have reached 1.7
-CLEAR_MOVE = 16  # times rounding: a move this large cannot vanish by chance
 
 
 @dataclass(frozen=True)
@@ -36,7 +30,6 @@ class Call:
 
 
 Schedule = tuple[Call, ...]
-Advance = Callable[[int, Call, Any], tuple[Any, Any]]  # (start, call, state) -> (outputs, state)
 
 
 def schedule_text(schedule: Schedule) -> str:
@@ -101,106 +94,12 @@ def first_turn(schedule: Schedule) -> Schedule:
     return (schedule[0], *takewhile(lambda call: call.tokens + call.drafts == 1, schedule[1:]))
 
 
-def with_drafts(n: int, cuts: Iterable[int], longest: int) -> Iterator[Schedule]:
-    """Drafts at each cut, then single tokens; and drafts behind every token, as in speculation."""
+def with_drafts(n: int, cuts: Iterable[int], longest: int, prompt: int = 0) -> Iterator[Schedule]:
+    """Drafts at each cut, then single tokens; and drafts behind every token after the prompt, as
+    in speculation."""
     for drafts in (count for count in DRAFTS if count <= longest):
         for cut in (cut for cut in cuts if cut + drafts <= n):
             after = in_pieces(min(n - cut, MOST_CALLS), 1)
             yield (*in_pieces(cut, longest), Call(0, drafts), *after)
-        if drafts < min(longest, n):
-            yield (Call(1, drafts),) * (n - drafts)
-
-
-def call_by_call(advance: Advance, schedule: Schedule) -> list[Any]:
-    pieces, start, state = [], 0, None
-    for done, call in enumerate(schedule):
-        try:
-            outputs, state = advance(start, call, state)
-        except CallFailed as error:
-            so_far = schedule_text(schedule[: done + 1])
-            raise CallFailed(f"fed {so_far}, {error}") from error.__cause__
-        pieces.append(outputs)
-        start += call.tokens
-    return pieces
-
-
-@dataclass(frozen=True)
-class Difference:
-    schedule: Schedule  # up to the call that gave the first wrong output
-    position: int
-    amount: float
-    size: float  # of the reference's output there
-    largest_share: float  # that any output is off by
-    part: Any = None  # which of a model's outputs
-
-    @property
-    def off(self) -> str:
-        if not np.isfinite(self.amount):
-            return f"output {self.position} is NaN or infinite"
-        share = f"{100 * self.amount / self.size:.3g}% of its size"
-        return f"output {self.position} is off by {self.amount:.1e}, or {share}"
-
-    def rounding_lines(self, precision: Precision, atol: float | None) -> list[str]:
-        """In 16 bits, right code comes close to the limit, so it may now and then pass it."""
-        is_near = atol is None and self.largest_share < NEAR_THE_LIMIT * precision.recut
-        if not is_near or precision.eps <= FLOAT32.eps:
-            return []
-        return [
-            f"no output is off by more than {100 * self.largest_share:.3g}%, which in"
-            f" {precision.name} may be rounding: try it in float32"
-        ]
-
-    def __str__(self) -> str:
-        return f"fed {schedule_text(self.schedule)}: {self.off}"
-
-
-def first_difference(
-    schedule: Schedule, pieces: list[Floats], right: Floats, share: float, atol: float | None
-) -> Difference | None:
-    """The first row that is off by more than atol, or else by that share of its size. Rows that
-    only one side has are not compared."""
-    outputs = np.concatenate(pieces)[: len(right)]
-    # A feature that never changes, such as a barred token's logit of -3e38, sets no row's size.
-    sizes = sizes_of(np.where(steady_features(right), 0.0, right))[: len(outputs)]
-    right = right[: len(outputs)]
-    amounts = np.abs(outputs - right)
-    shares = (amounts / np.maximum(sizes[:, None], np.abs(right))).max(axis=1)
-    wrong = ~(shares <= share) if atol is None else ~(amounts.max(axis=1) <= atol)
-    if not wrong.any():
-        return None
-    i = int(wrong.argmax())
-    calls = int(np.cumsum([len(piece) for piece in pieces]).searchsorted(i + 1)) + 1
-    return Difference(schedule[:calls], i, amounts[i].max(), sizes[i], shares.max())
-
-
-def steady_features(outputs: Floats) -> Bools:
-    """Those that are the same in every row; none, if all are."""
-    steady = np.asarray((outputs == outputs[0]).all(axis=0))
-    return steady & ~steady.all()
-
-
-def simplest(differences: Sequence[Difference]) -> Difference:
-    """The one whose schedule has no drafts, the fewest calls, and then the fewest tokens."""
-
-    def complexity(found: Difference) -> tuple[bool, int, int]:
-        tokens = sum(call.tokens + call.drafts for call in found.schedule)
-        return any(call.drafts for call in found.schedule), len(found.schedule), tokens
-
-    largest_share = np.max([found.largest_share for found in differences])
-    return replace(min(differences, key=complexity), largest_share=largest_share)
-
-
-def lost_or_leaked(i: int, cols: Ints, allowed: Bools, moves: Floats, due: Floats) -> list[str]:
-    """How a schedule changes output i's reach. `due` is the reference's moves, in roundings."""
-    kinds = {
-        "leaked": ("moves", (moves > 0) & ~allowed),
-        "lost": ("does not move", (moves == 0) & allowed & (due > CLEAR_MOVE)),
-    }
-    lines = []
-    for kind, (verb, wrong) in kinds.items():
-        if wrong.any():
-            line = f"{kind}: output {i} {verb} with input {cols[wrong][0]}"
-            if wrong.sum() > 1:
-                line += f"; in all, {spans_text(runs(np.bincount(cols[wrong]) > 0))}"
-            lines.append(line)
-    return lines
+        if drafts < min(longest, n - prompt):
+            yield in_pieces(prompt, longest) + (Call(1, drafts),) * (n - prompt - drafts)

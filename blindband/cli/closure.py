@@ -75,7 +75,7 @@ def added_fields(exact: Spans, measured: Measured | None, band: Spans, i: int) -
 
 def search_depth(report: Report, stack: Sequence[Causal], i: int) -> tuple[int | None, bool]:
     """The closing depth, and whether the search came to an answer."""
-    report.step = "searching for the closing depth"
+    report.progress.step = "searching for the closing depth"
     try:
         return plan.closing_depth(stack, i), True
     except plan.Unsettled:

@@ -28,7 +28,7 @@ def _worth_measuring(args: Namespace, q: Question, stacks: Sequence[Sequence[Cau
             note("the Jacobian was skipped as too slow; the sets are exact (--measure computes it)")
         return False
     for stack in stacks:
-        cost.check_size(stack, q.n)
+        cost.check_size(stack, q.n, q.i)
     if args.config:
         note("measured on a stand-in with this model's layer pattern and random weights")
     return True
@@ -40,7 +40,7 @@ def curves_of(
     measuring = _worth_measuring(args, q, list(stacks.values()))
     curves: Curves = {}
     for name, stack in stacks.items():
-        report.step = name
+        report.progress.step = name
         measured = measure(stack, q.n, q.i, args.seed, args.rope) if measuring else None
         if measured and len(disputed := measured.disputed):
             report.disputes.append(f"{name}: Jacobian and exact route, {spans_text(disputed)}")

@@ -25,6 +25,8 @@ def picture_path(typed: str) -> Path:
     path = Path(os.path.expanduser(typed))
     if find_spec("matplotlib") is None:
         raise ArgumentTypeError("it needs matplotlib: pip install matplotlib")
+    if path.is_dir():
+        raise ArgumentTypeError(f"{path} is a folder; name a file")
     if path.suffix.lower() not in FORMATS:
         raise ArgumentTypeError(f"{path} must end in one of {' '.join(FORMATS)}")
     if not path.parent.is_dir():

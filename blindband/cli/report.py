@@ -2,16 +2,14 @@
 
 import json
 import sys
-import threading
-import time
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-PATIENCE = 2.0  # seconds before progress shows, and between its updates
+from ..progress import Progress, to_stderr
+
 FINE, ROUTES_DISAGREE, NO_ANSWER, INTERRUPTED = 0, 1, 2, 130
 
 
@@ -22,15 +20,6 @@ def to_stdout(text: str) -> None:
         sys.stdout = None  # or Python would try again at exit
         if not isinstance(error, BrokenPipeError):  # as under `| head`
             raise
-
-
-def to_stderr(text: str) -> None:
-    """If it is closed or full, there is nowhere left to say so."""
-    try:
-        if sys.stderr:
-            print(text, end="", file=sys.stderr, flush=True)
-    except OSError:
-        sys.stderr = None
 
 
 def note(text: str) -> None:
@@ -44,32 +33,10 @@ class Report:
     lines: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     disputes: list[str] = field(default_factory=list)
-    step: str = "following the sets"  # what a long run is doing
+    progress: Progress = field(default_factory=lambda: Progress("following the sets"))
 
     def say(self, *lines: str) -> None:
         self.lines += lines
-
-
-@contextmanager
-def _showing_progress(report: Report) -> Iterator[None]:
-    """On a terminal, keep a long run's step and its time on one line of stderr."""
-    done, start = threading.Event(), time.monotonic()
-
-    def show() -> None:
-        line = ""
-        while not done.wait(PATIENCE) and sys.stderr and sys.stderr.isatty():
-            line = f"{report.step} ({time.monotonic() - start:.0f} s)".ljust(len(line))
-            to_stderr(f"\r{line}")
-        if line:
-            to_stderr(f"\r{' ' * len(line)}\r")
-
-    clock = threading.Thread(target=show)
-    clock.start()
-    try:
-        yield
-    finally:
-        done.set()
-        clock.join()
 
 
 def run(
@@ -79,7 +46,7 @@ def run(
 ) -> int:
     report = Report()
     try:
-        with warnings.catch_warnings(record=True) as caught, _showing_progress(report):
+        with warnings.catch_warnings(record=True) as caught, report.progress.shown():
             warnings.simplefilter("always", UserWarning)
             args = parser.parse_args(argv)
             experiment(args, report)

@@ -2,6 +2,8 @@
 
 from numbers import Integral
 
+import numpy as np
+
 MAX_DEPTH = 10_000
 MAX_CONTEXT = 2**40  # sums of positions stay far inside int64
 MAX_SCATTERED = 2**22  # strides and dilations leave up to one interval for every two positions
@@ -15,6 +17,16 @@ def whole_number(name: str, value: object, least: int = 1, most: int = MAX_CONTE
     if not least <= int(value) <= most:
         raise ValueError(f"{name} must be from {least:,} to {most:,}, not {value}")
     return int(value)
+
+
+def check_memory(what: str, size: int) -> None:
+    """Refuse now a job of that many bytes, if the system would not give them later."""
+    try:
+        np.empty(size, dtype=np.uint8)  # asked for, and never touched
+    except MemoryError:
+        raise ValueError(
+            f"{what} needs about {size / 2**30:.1f} GiB of memory, which cannot be had here"
+        ) from None
 
 
 def position_in(n: int, position: object, name: str = "position") -> int:

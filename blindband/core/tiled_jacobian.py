@@ -96,16 +96,37 @@ def attention(layer: Attention, x: Floats, weights: Floats, rope: float | None) 
     return q
 
 
+def touched(layer: Layer, rows: Ints, n: int) -> Ints:
+    """The inputs that the backward pass looks at, for a gradient at these rows."""
+    if len(rows) == n:
+        return rows
+    if not isinstance(layer, Attention):
+        j = np.arange(rows[-1] + 1)
+        return j[rows[rows.searchsorted(j)] - j < layer.memory]  # an unbroken run before each row
+    flags = np.zeros(n, dtype=bool)
+    for at in np.split(rows, tile_starts(rows)):
+        flags[at] = flags[layer.keys(at, n)] = True
+    return np.flatnonzero(flags)
+
+
+def touched_from(stack: Sequence[Layer], n: int, i: int) -> Iterator[Ints]:
+    """The most that it can look at for output i, at each layer's input from the top down."""
+    rows = np.array([i])
+    for layer in reversed(stack):
+        rows = touched(layer, rows, n)
+        yield rows
+
+
+def tile_starts(rows: Ints) -> Ints:
+    return np.flatnonzero(np.diff(rows // TILE)) + 1
+
+
 def attention_backward(
     layer: Attention, x: Floats, weights: Floats, rope: float | None, rows: Ints, g: Floats
 ) -> tuple[Ints, Floats]:
     """With p = softmax(s): dv = pᵀg, ds = p·(g·v - g·o), dq = ds·k, dk = dsᵀq."""
-    cuts = np.flatnonzero(np.diff(rows // TILE)) + 1
-    tiles = list(zip(np.split(rows, cuts), np.split(g, cuts), strict=True))
-    touched = np.zeros(len(x), dtype=bool)
-    for at, _ in tiles:
-        touched[at] = touched[layer.keys(at, len(x))] = True
-    cols = np.flatnonzero(touched)
+    cuts, cols = tile_starts(rows), touched(layer, rows, len(x))
+    tiles = zip(np.split(rows, cuts), np.split(g, cuts), strict=True)
     q, k, v = project(norm(x[cols]), weights, cols, rope)
     wq, wk, wv = weights
     du = np.zeros((len(cols), D, D))
@@ -128,11 +149,10 @@ def attention_backward(
 
 
 def linear_backward(
-    layer: SSM | Conv, weights: Floats, rows: Ints, g: Floats
+    layer: SSM | Conv, weights: Floats, rows: Ints, g: Floats, n: int
 ) -> tuple[Ints, Floats]:
     """The transpose of a causal filter is the same filter, run from the end to the start."""
-    j = np.arange(rows[-1] + 1)
-    cols = j[rows[rows.searchsorted(j)] - j < layer.memory]  # an unbroken run before each row
+    cols = touched(layer, rows, n)
     dh = np.zeros((len(cols), D, D))
     dh[cols.searchsorted(rows)] = g @ weights[2].T
     return cols, layer.mix(dh[::-1])[::-1]
@@ -152,7 +172,7 @@ def backward(
     if isinstance(layer, Attention):
         cols, dx = attention_backward(layer, x, weights, rope, rows, g)
     else:
-        cols, dx = linear_backward(layer, weights, rows, g)
+        cols, dx = linear_backward(layer, weights, rows, g, len(x))
     for block in pieces(len(cols), BLOCK):
         dx[block] = norm_backward(x[cols[block]], dx[block])
     for block in pieces(len(rows), BLOCK):
@@ -165,12 +185,17 @@ def gradients(
     stack: Sequence[Layer], x: Floats, weights: Floats, i: int, rope: float | None = None
 ) -> Iterator[tuple[Ints, Floats]]:
     """The rows and g of output i at each layer's input, from the top layer down."""
-    xs = [x]
+    # Every position goes forward, but only those that the way back can look at are kept.
+    needed, kept = list(touched_from(stack, len(x), i))[::-1], []
     for depth, layer in enumerate(stack):
-        xs.append(forward(layer, xs[-1], weights[depth], rope))
+        kept.append(x[needed[depth]])
+        x = forward(layer, x, weights[depth], rope)
+
     rows, g = np.array([i]), np.eye(D)[None]
     for depth in reversed(range(len(stack))):
-        rows, g = backward(stack[depth], xs[depth], weights[depth], rope, rows, g)
+        x[:] = np.nan  # a look at any other position would show
+        x[needed[depth]] = kept.pop()
+        rows, g = backward(stack[depth], x, weights[depth], rope, rows, g)
         yield rows, g
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from blindband.tests.pages import ROOT
 
-BELOW = {"describe", "read", "core"}
+BELOW = {"describe", "progress", "read", "core"}
 MAY_IMPORT = {"core": set(), "read": {"core"}, "audit": BELOW, "cli": BELOW}
 LESSON = ["reachable.py", "closure.py", "test_blindband.py", "requirements.txt"]
 

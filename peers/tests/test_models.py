@@ -33,7 +33,8 @@ def test_right_models_raise_no_alarm(name):
     keys = next(keys for keys, _ in CASES if keys["model_type"] == name)
     for seed, (head, attention) in enumerate([(True, None), (False, "eager")]):
         built = tiny.built(tiny.small(**keys), seed, head, attention)
-        note = "has no head" if not head else "left-padded" if name == "rwkv" else None
+        notes = {"rwkv": "left-padded|no static cache", "minimax": "no static cache"}
+        note = notes.get(name) if head else "has no head"
         with pytest.warns(UserWarning, match=note) if note else nullcontext():
             bb.assert_model(built, n=24, chunked=name not in RESTARTING)
 
@@ -111,8 +112,8 @@ def test_the_model_comes_back_as_it_was_even_after_a_failure():
 @pytest.mark.parametrize(
     ("w", "options", "cause"),
     [
-        (4096, {}, "shrink it.*sliding_window=8"),
-        (20, {"n": 16}, "n >= 21"),
+        (8193, {}, r"wider than the 8,192 keys.*sliding_window=8192\)"),
+        (20, {"n": 16}, "Use 21 or more"),
         (4, {"stack": [bb.Window(4)] * 8}, "4 layers, the stack 8"),
     ],
 )
@@ -374,7 +375,7 @@ def test_rwkv_keeps_its_weights_and_neither_train_nor_eval_is_called(training):
     rwkv = tiny.stirred(tiny.built(tiny.small("rwkv", num_hidden_layers=2, rescale_every=1)))
     rwkv.train(training).train = None
     weights, attributes = copy.deepcopy(rwkv.state_dict()), dict(vars(rwkv))
-    with pytest.warns(UserWarning, match="left-padded"):
+    with pytest.warns(UserWarning, match="left-padded|no static cache"):
         bb.assert_model(rwkv, n=8)
     assert all(torch.equal(x, weights[name]) for name, x in rwkv.state_dict().items())
     assert vars(rwkv) == attributes and not rwkv.rwkv.layers_are_rescaled
@@ -421,7 +422,8 @@ def test_a_wrapper_an_encoder_and_too_many_positions_get_one_clear_line():
         bb.assert_model(gpt2, n=21)
 
 
-def test_the_advice_to_shrink_a_nested_window_works(tmp_path):
+def test_the_advice_to_shrink_a_nested_window_works(tmp_path, monkeypatch):
+    monkeypatch.setattr("blindband.audit.model.positions.WIDEST", 8)
     keys = tiny.small("gemma3")
     for part in ("text_config", "vision_config"):
         keys[part]["num_hidden_layers"] = 1

@@ -24,9 +24,7 @@ class Allowed:
         self.layer = layer
         self.mask = layer if isinstance(layer, Mask) else None
         self._check_fit()
-        self.width = (
-            given.n if self.mask else width(layer, given.n)
-        )  # the keys near a tile of queries
+        self.width = given.n if self.mask else width(layer, given.n)  # keys near a tile of queries
         ends = _ends(lengths, given)[:, None]
         ids = segment_ids(segments, given.batch, given.n)
         self.ids: Ints = np.where(np.arange(given.n) < ends, ids, PADDING)  # (batch, keys)

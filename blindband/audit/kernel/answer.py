@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.intervals import Floats, Ints
+from ...core.tiled_jacobian import pieces
 from ..precision import Precision
-from .allowed import Allowed
+from .allowed import PAIRS_AT_A_TIME, Allowed
 from .calls import Kernel
 from .given import Given, Head
 from .noise import Sample
@@ -44,11 +45,13 @@ class Plain:
     def weights(self, keys: Ints, run: int = 1) -> Floats:
         starts = np.arange(0, len(keys), run)
         weights = np.zeros((*self.log_sums.shape, len(starts)), self.output.dtype)
-        for head, pairs in self.allowed.by_head(self.queries, keys):
-            rows = np.flatnonzero(pairs.any(axis=1))
-            logs = self.scores(head, self.queries[rows], keys) - self.log_sums[head][rows, None]
-            each = np.exp(np.where(pairs[rows], logs, -np.inf))
-            weights[head][rows] = np.add.reduceat(each, starts, axis=1) if run > 1 else each
+        for tile in pieces(len(self.queries), max(1, PAIRS_AT_A_TIME // len(keys))):
+            for head, pairs in self.allowed.by_head(self.queries[tile], keys):
+                reads = pairs.any(axis=1)
+                rows = tile.start + np.flatnonzero(reads)
+                logs = self.scores(head, self.queries[rows], keys) - self.log_sums[head][rows, None]
+                each = np.exp(np.where(pairs[reads], logs, -np.inf))
+                weights[head][rows] = np.add.reduceat(each, starts, axis=1) if run > 1 else each
         return weights
 
 

@@ -1,37 +1,37 @@
-"""Hold a transformers model against its stack: each layer alone, its cache, then `generate`."""
+"""Hold a transformers model against its stack: each layer alone, its cache, then `generate`.
+
+All three are tried twice: at every position of a short sequence, and then, if the model has edges
+past that, at those edges of a long one.
+"""
 
 import copy
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ...core.arrays import is_from, no_grad
-from ...core.layers import Layer
+from ...core.layers import Chunk, Layer, Window
 from ...core.stacks import check_context
+from ...progress import Progress
 from ...read.config import read_config
 from ...read.text import StackLike, layers_of
 from ...read.unknown_family import DECODER_CLASS
-from ..messages import CallFailed, failure, held_back
+from ..edges import PAST_AN_EDGE, edges_of
+from ..length import refuse_if_nothing_is_evicted
+from ..messages import failure, held_back
 from ..precision import FLOAT32, check_atol
-from ..schedules import (
-    Difference,
-    Schedule,
-    conversations,
-    first_turn,
-    in_pieces,
-    prefill_then,
-    simplest,
-)
-from .generate import LAST_TOKENS, SHORT_PREFILL, Generation
+from ..schedules import FEW_TOKENS
+from .caching import CacheAudit
+from .generate import Generation, prefill_chunk_size
 from .harness import Harness, NoCache
-from .layerwise import Block, LayerAudit
-from .positions import length_to_try, refuse_a_short_run, rope_lines
+from .layerwise import LayerReach, Notes
+from .positions import SHORT_N, Positions
+from .trials import Block, Trials
 
-CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
-CHUNKS_MAY_ERR = 32  # times as much as single tokens did
-ONLY_SINGLE_TOKENS = "Single tokens are right; to check only those, pass chunked=False"
+__tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 
 def assert_model(
@@ -48,42 +48,105 @@ def assert_model(
 
     With chunked=False, only single tokens are fed on top of a cache.
     """
-    __tracebackhide__ = True
     _check_model(model)
     check_atol(0 if atol is None else atol)
     reading = read_config(_live_config(model)) if stack is None else None
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
-    n = length_to_try(model, layers, n)
-    check_context(layers, n)
+    masks: Sequence[Layer] | None = reading.masks if reading else None
+    positions = Positions(model, n)
+    check_context(layers, positions.short)
 
-    with _evaluating(model):
-        with ExitStack() as hooks:
-            harness = Harness(model, n, hooks)
-            depth = len(harness.layers)
-            if len(layers) % depth or (len(layers) > depth and not reading):
-                raise ValueError(f"the model has {depth} layers, the stack {len(layers)}")
-            masks = _blocks(reading.masks, depth) if reading else None
-            audit = LayerAudit(harness, _blocks(layers, depth), masks, atol)
-            lines = audit.reach_faults()
-            refusals: list[ValueError] = []
-            with held_back(refusals):
-                lines = lines or _cache_faults(audit, layers, chunked)
-        generation = Generation(harness, atol)
-        lines = lines or generation.faults()
-    if lines:
-        raise failure(lines)
-    if refusals:
-        raise refusals[0]
-    refuse_a_short_run(model.config, layers, n)
+    audit = ModelAudit(model, layers, masks, chunked, atol)
+    with _evaluating(model), audit.progress.shown():
+        harness = audit.check(positions.short, edges_of(audit.masks), is_long=False)
+        bounds = [*audit.masks, *audit.evictions]
+        chunk_size = prefill_chunk_size(model)
+        cut = [Chunk(chunk_size)] if chunk_size else []  # a prompt's first chunk ends at an edge
+        n = positions.long(bounds + cut)
+        if n > positions.short:
+            check_context(layers, n)
+            audit.check(n, edges_of(bounds + cut), is_long=True)
+    if audit.refusals:
+        raise audit.refusals[0]
+    positions.refuse_too_wide(bounds)
+    refuse_if_nothing_is_evicted(positions.reachable(bounds), n, "n")
 
     notes = [f"{x}, in layers {sorted(where)}" if where else x for x, where in audit.notes.items()]
+    if positions.reachable(cut) and n - FEW_TOKENS <= (chunk_size or 0):
+        notes.append(f"no prompt was longer than the model's prefill_chunk_size, {chunk_size}")
     if (precision := harness.precision).eps > FLOAT32.eps and atol is None:
         notes.append(
             f"the model computes in {precision.name}, so a cache that is under"
             f" {100 * precision.recut:g}% off could pass: try it in float32 too"
         )
-    for note in notes + generation.notes:
+    for note in notes:
         warnings.warn(note, stacklevel=2)
+
+
+class ModelAudit:
+    def __init__(
+        self,
+        model: Any,
+        stack: Sequence[Layer],
+        masks: Sequence[Layer] | None,
+        chunked: bool,
+        atol: float | None,
+    ) -> None:
+        self.model = model
+        self.stack = stack
+        self.masks = masks or stack  # the config's word on layers that reuse keys
+        self.is_from_config = masks is not None
+        self.chunked = chunked
+        self.atol = atol
+        self.progress = Progress()
+        self.evictions: set[Window] = set()  # what the model's caches say that they keep
+        self.notes: Notes = defaultdict(set)
+        self.refusals: list[ValueError] = []
+
+    def check(self, n: int, edges: list[int], is_long: bool) -> Harness:
+        """Raises at the first fault."""
+        edges = [edge for edge in edges if edge < n]
+        if is_long:  # the short run has passed the others
+            edges = [edge for edge in edges if edge + PAST_AN_EDGE > SHORT_N] or [n - PAST_AN_EDGE]
+        with ExitStack() as hooks:
+            self.progress.step = f"assert_model: each layer's reach, on {n:,} tokens"
+            harness = Harness(self.model, n, hooks, is_long)
+            trials = self._trials(harness)
+            reach = LayerReach(trials, self.notes)
+            _fail_on(reach.faults_at_length() if is_long else reach.faults())
+
+            self.progress.step = f"assert_model: the cache, on {n:,} tokens"
+            with held_back(self.refusals):
+                self._check_cache(trials, edges)
+
+        self.progress.step = f"assert_model: generate, on {n:,} tokens"
+        generation = Generation(harness, edges, self.atol)
+        _fail_on(generation.faults())
+        self._note_evictions(generation.small_cache())
+        self.notes.update({note: set() for note in generation.notes})
+        return harness
+
+    def _trials(self, harness: Harness) -> Trials:
+        depth, layers = len(harness.layers), len(self.stack)
+        if layers % depth or (layers > depth and not self.is_from_config):
+            raise ValueError(f"the model has {depth} layers, the stack {layers}")
+        return Trials(harness, _blocks(self.stack, depth), _blocks(self.masks, depth), self.atol)
+
+    def _check_cache(self, trials: Trials, edges: list[int]) -> None:
+        try:
+            _fail_on(CacheAudit(trials, edges, self.chunked).faults())
+        except NoCache:
+            self.notes["the model returns no cache, so decoding was not checked"] = set()
+        self._note_evictions(trials.harness.small_cache())
+
+    def _note_evictions(self, cache: Any) -> None:
+        sizes = (getattr(layer, "sliding_window", None) for layer in getattr(cache, "layers", ()))
+        self.evictions |= {Window(size) for size in sizes if size}
+
+
+def _fail_on(lines: list[str]) -> None:
+    if lines:
+        raise failure(lines)
 
 
 @contextmanager
@@ -137,44 +200,3 @@ def _live_config(model: Any) -> Any:
 def _blocks(stack: Sequence[Layer], depth: int) -> list[Block]:
     each = len(stack) // depth
     return [tuple(stack[start : start + each]) for start in range(0, len(stack), each)]
-
-
-def _cache_faults(audit: LayerAudit, stack: Sequence[Layer], chunked: bool) -> list[str]:
-    """Cut where the cache is nearly empty, about to fill up, and past full."""
-    n, precision = audit.n, audit.harness.precision
-    filling = max((x.extent for x in stack if x.extent and x.extent < n), default=n // 3)
-    cuts = sorted({SHORT_PREFILL, max(filling - 1, SHORT_PREFILL), n - LAST_TOKENS})
-    talks = list(conversations(n, cuts, longest=n))
-    decoding = prefill_then(n, cuts, 1, longest=n)
-    if not chunked:
-        decoding += map(first_turn, talks)
-    try:
-        found = audit.differences(decoding, precision.recut)
-    except NoCache:
-        audit.notes["the model returns no cache, so decoding was not checked"] = set()
-        return []
-    if not found and chunked:
-        found = _with_chunks(audit, [*prefill_then(n, cuts, n, longest=n), *talks])
-
-    if in_decoding := [x for x in found if x.schedule == first_turn(x.schedule)]:
-        return _cache_lines(audit, simplest(in_decoding), "cached decoding")
-    if found:
-        what = "a call of several tokens on top of a cache"
-        return [*_cache_lines(audit, simplest(found), what), ONLY_SINGLE_TOKENS]
-    return []
-
-
-def _with_chunks(audit: LayerAudit, schedules: list[Schedule]) -> list[Difference]:
-    """A lost state may be a small part of the output, so allow little more than decoding needed."""
-    precision = audit.harness.precision
-    share = min(precision.recut, CHUNKS_MAY_ERR * max(audit.decoding_error(), precision.eps))
-    try:
-        return audit.differences([*schedules, in_pieces(audit.n, CHUNK_TOKENS)], share)
-    except CallFailed as error:
-        raise ValueError(f"{error}. {ONLY_SINGLE_TOKENS}") from error.__cause__
-
-
-def _cache_lines(audit: LayerAudit, found: Difference, what: str) -> list[str]:
-    title = f"{audit.name(found.part)}: {what} differs from one prefill, whose reach is right"
-    cause = audit.cause(found) or found.rounding_lines(audit.harness.precision, audit.atol)
-    return [title, str(found), *cause, *rope_lines(audit.harness.model.config, audit.n)]

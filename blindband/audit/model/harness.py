@@ -12,15 +12,15 @@ import numpy as np
 
 from ...core.arrays import Array, finfo, host, is_from, like
 from ...core.intervals import Bools, Floats, Ints
+from ..differences import Outputs, steady_features
 from ..messages import CallFailed, attempt
 from ..precision import FLOAT32, precision_with
-from ..schedules import Call, steady_features
+from ..schedules import Call
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
 FIRST_WORD, WORDS = 3, 96  # ids below are often special, and so are the last ones
-KEPT_FEATURES = 256  # of the final output, whose logits can be very many
-Outputs = dict[Any, Floats]  # by part, each of shape (positions, features)
+KEPT_FEATURES = 256  # of the logits, which can be very many; and of a long run's states
 
 
 class NoCache(Exception):
@@ -34,12 +34,17 @@ class Inputs:
 
 
 class Harness:
-    """Hooks that feed every layer an input of our own, and keep what each makes of it."""
+    """Hooks that feed every layer an input of our own, and keep what each makes of it.
 
-    def __init__(self, model: Any, n: int, undo: ExitStack) -> None:
+    To fit in memory, a long run keeps the layers' outputs pooled, and leaves the logits to
+    `generate`.
+    """
+
+    def __init__(self, model: Any, n: int, undo: ExitStack, is_long: bool) -> None:
         self.torch = sys.modules["torch"]
         self.model = model
         self.n = n
+        self.is_long = is_long
         self.takes = {*inspect.signature(model.forward).parameters}
         self.takes |= {*inspect.signature(type(model).forward).parameters}
         table = model.get_input_embeddings().weight
@@ -101,6 +106,8 @@ class Harness:
             # transformers 4's Mamba counts its convolution's slots first.
             slots = self.model.config.conv_kernel if "cache_params" in options else 0
             options["cache_position"] = places + slots
+        if self.is_long and "logits_to_keep" in self.takes:
+            options["logits_to_keep"] = 1
         ids = self.torch.tensor(tokens[None, self.at], device=self.device)
         return attempt("the model", self.model, input_ids=ids, return_dict=True, **options)
 
@@ -116,7 +123,8 @@ class Harness:
 
     def _enter(self, k: int, layer: Any, args: Any, options: Any) -> Any:
         states = args[0] if args else options["hidden_states"]
-        self.kept.setdefault(EMBEDDING, self._by_position(EMBEDDING, states))
+        if EMBEDDING not in self.kept:
+            self.kept[EMBEDDING] = self._by_position(EMBEDDING, states)
         if self.fed is None:
             return None
         by_position = states.movedim(self.axes[EMBEDDING], 0)
@@ -125,7 +133,13 @@ class Harness:
         return ((ours, *args[1:]), options) if args else (args, options | {"hidden_states": ours})
 
     def _leave(self, k: int, layer: Any, args: Any, out: Any) -> None:
-        self.kept[k] = self._by_position(k, out[0] if isinstance(out, tuple | list) else out)
+        states = self._by_position(k, out[0] if isinstance(out, tuple | list) else out)
+        self.kept[k] = _pooled(states) if self.is_long else states
+
+    def small_cache(self) -> Any:
+        """The cache that a call of two tokens returns, or None."""
+        _, out = self.advance(Inputs(np.resize(self.words, self.n), None), 0, Call(2), None)
+        return cache_in(out)
 
     def advance(self, inputs: Inputs, start: int, call: Call, out: Any) -> tuple[Outputs, Any]:
         """One call. The state is what the model returned last."""
@@ -140,19 +154,29 @@ class Harness:
         self.fed = inputs.states
         self.kept = {}
         out = self._call(inputs.tokens, **options)
+        if not self.is_long:
+            self.kept[FINAL] = self._final(out)
+        return self.kept, out
+
+    def _final(self, out: Any) -> Floats:
         final = next((out[x] for x in ("logits", "last_hidden_state") if x in out), out[0])
         logits = self._by_position(FINAL, final)
         if self.barred is None:  # the first pass is over all n positions
             self.barred = steady_features(logits)
         logits[self.barred | np.isneginf(logits)] = 0
-        self.kept[FINAL] = _pooled(logits)
-        return self.kept, out
+        return _pooled(logits)
 
 
-def _pooled(logits: Floats) -> Floats:
+def cache_in(out: Any) -> Any:
+    """The cache in what a model or `generate` returned, or None."""
+    cache = next((out[x] for x in CACHES if out.get(x) is not None), None)
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def _pooled(rows: Floats) -> Floats:
     """The means of neighbouring features."""
-    size = 1 + logits.shape[1] // KEPT_FEATURES
-    return np.add.reduceat(logits, range(0, logits.shape[1], size), axis=1) / size
+    size = 1 + rows.shape[1] // KEPT_FEATURES
+    return np.add.reduceat(rows, range(0, rows.shape[1], size), axis=1) / size
 
 
 def _ordinary_words(config: Any, vocabulary: int) -> Ints:

@@ -7,60 +7,79 @@ from typing import Any
 from ...core.layers import Layer
 from ...core.limits import whole_number
 from ...describe import stack_text
-from ..length import enough_to_pass
+from ..edges import PAST_AN_EDGE, edges_of
 
-# Positions tried. Each costs a pass.
-FEWEST_N, USUAL_N, MOST_UNASKED_N, MOST_N = 4, 48, 300, 1100
-MOST_PAST_THE_WINDOW = 18  # enough to wrap a small ring buffer twice
+FEWEST_N = 4
+SHORT_N = 48  # positions that are each changed and cut at. Past them, only the edges are.
+WIDEST = 8192  # of the windows that are tried unasked
+MOST_N = 2 * WIDEST
 SPARE_ROWS = 2  # that OPT's and BART's tables of positions have before position 0
+LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
-def length_to_try(model: Any, stack: Sequence[Layer], n: int | None) -> int:
-    """Enough to pass every window, and to wrap a ring buffer if that is cheap."""
-    most = _table_length(model)
-    if n is None:
-        wanted = max(USUAL_N, enough_to_pass(stack)[0] + MOST_PAST_THE_WINDOW)
-        wanted = wanted if wanted <= MOST_UNASKED_N else USUAL_N  # and it is refused at the end
-        return min(wanted, most or wanted)
-    n = whole_number("n", n, FEWEST_N, MOST_N)
-    if most and n > most:  # trying it would end the process's use of a GPU
-        raise ValueError(f"n is {n}, but the model has only {most} positions")
-    return n
+class Positions:
+    """What a model can take, and the n that the caller asked for, if any."""
+
+    def __init__(self, model: Any, n: int | None) -> None:
+        self.config = model.config
+        self.most = _most_positions(model)
+        self.context = self.most or _context(model.config)
+        self.asked = None if n is None else whole_number("n", n, FEWEST_N, MOST_N)
+        if self.asked and self.most and self.asked > self.most:  # it would end the use of a GPU
+            raise ValueError(f"n is {n}, but the model has only {self.most} positions")
+        self.short = min(SHORT_N, self.asked or self.most or SHORT_N)
+
+    def reachable(self, layers: Sequence[Layer]) -> list[Layer]:
+        """The bounded layers, but for those as long as the model's context: they have no edge."""
+        bounded = [x for x in dict.fromkeys(layers) if x.extent]
+        return [x for x in bounded if not self.context or (x.extent or 0) < self.context]
+
+    def long(self, layers: Sequence[Layer]) -> int:
+        """Enough to pass every edge that is tried."""
+        if self.asked:
+            return self.asked
+        tried = [x for x in self.reachable(layers) if (x.extent or 0) <= WIDEST]
+        wanted = max(edges_of(tried), default=0) + PAST_AN_EDGE
+        return min(max(wanted, self.short), self.most or MOST_N, MOST_N)
+
+    def refuse_too_wide(self, layers: Sequence[Layer]) -> None:
+        """Unless n= was given to pass it."""
+        widest = max(self.reachable(layers), key=lambda x: x.extent or 0, default=None)
+        if (
+            not widest
+            or (widest.extent or 0) <= WIDEST
+            or edges_of([widest])[0] < (self.asked or 0)
+        ):
+            return
+        text = self.config.get_text_config()
+        sizes = {key: x for key, x in text.to_dict().items() if re.search("window|chunk", key)}
+        key = next((key for key, x in sizes.items() if x == widest.extent), "sliding_window")
+        nested = next((name for name, x in vars(self.config).items() if x is text), None)
+        setting = f"{nested}={{{key!r}: {WIDEST}}}" if nested else f"{key}={WIDEST}"
+        raise ValueError(
+            f"{stack_text([widest])} is wider than the {WIDEST:,} keys that are tried, so its edge"
+            f" was not reached. Load the model by from_pretrained(name, {setting})"
+        )
 
 
-def refuse_a_short_run(config: Any, stack: Sequence[Layer], n: int) -> None:
-    """Too few positions to pass the widest window can show a fault, but not that there is none."""
-    enough, widest = enough_to_pass(stack)
-    if n < enough:
-        raise ValueError(_advice_to_shrink(config, stack, enough, widest))
+def _context(config: Any) -> int | None:
+    """The length that the model was made for. Some configs give it under another name."""
+    given = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
+    return next((x for x in given if isinstance(x, int) and x > 0), None)
 
 
-def _table_length(model: Any) -> int | None:
-    """How many positions the model's table of them holds. RoPE, ALiBi and a state have no table."""
-    text = model.config.get_text_config()
-    most = getattr(text, "max_position_embeddings", getattr(text, "max_target_positions", None))
-    if not isinstance(most, int):
+def _most_positions(model: Any) -> int | None:
+    """How many positions the model's table of them holds. RoPE and a state have no table."""
+    if not (most := _context(model.config)):
         return None
+    if model.config.model_type == "mpt":  # it makes its table of ALiBi's biases in each call
+        return most
     for name, table in [*model.named_parameters(), *model.named_buffers()]:
         if re.search("pos|wpe", name) and table.ndim == 2 and 0 <= len(table) - most <= SPARE_ROWS:
             owner = model.get_submodule(name.rpartition(".")[0])
             padding = getattr(owner, "padding_idx", None)  # RoBERTa counts from the row after it
             return most if padding is None else min(most, len(table) - padding - 1)
     return None
-
-
-def _advice_to_shrink(
-    config: Any, stack: Sequence[Layer], enough: int, widest: Layer | None
-) -> str:
-    text = config.get_text_config()
-    sizes = {key: x for key, x in text.to_dict().items() if re.search("window|chunk", key)}
-    key = next((key for key, x in sizes.items() if widest and x == widest.extent), "sliding_window")
-    nested = next((name for name, x in vars(config).items() if x is text), None)
-    setting = f"{nested}={{{key!r}: 8}}" if nested else f"{key}=8"
-    return (
-        f"{stack_text([widest] if widest else stack)} needs n >= {enough:,}, a pass for each. If"
-        f" that is too long to try, shrink it: load the model by from_pretrained(name, {setting})"
-    )
 
 
 def rope_lines(config: Any, n: int) -> list[str]:
@@ -72,10 +91,10 @@ def rope_lines(config: Any, n: int) -> list[str]:
         kind = settings.get("rope_type", settings.get("type"))
         if kind not in ("dynamic", "longrope"):
             continue
-        length = keys["max_position_embeddings"]
+        length = _context(config)
         if kind == "longrope":
             length = (keys | settings).get("original_max_position_embeddings") or length
-        if n >= length:  # at the length itself, it keeps the angles of any longer pass before
+        if length and n >= length:  # at the length itself, it keeps those of any longer pass before
             return [
                 f"the model's RoPE is {kind}: past {length} positions its angles depend on the"
                 " length so far, and cached keys keep the old ones. To check without that, pass"

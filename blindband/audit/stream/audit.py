@@ -4,32 +4,45 @@ before it, the outputs are the same."""
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from ...core.arrays import Array, host, no_grad
 from ...core.exact import support
-from ...core.intervals import Floats, Ints, holds
+from ...core.intervals import Floats, Ints
 from ...core.layers import Layer
 from ...core.stacks import check_context
-from ...describe import counted, stack_text
+from ...describe import counted
+from ...progress import Progress
 from ...read.text import StackLike, layers_of
-from .. import schedules
 from ..blackbox import BlackBox, Function
-from ..inputs import non_finite_rows
-from ..length import enough_to_pass
+from ..differences import (
+    Difference,
+    first_difference,
+    lost_or_leaked,
+    near_the_ends,
+    run_schedules,
+    simplest,
+)
+from ..inputs import Values
+from ..length import refuse_if_nothing_is_evicted
 from ..messages import CallFailed, attempt, failure, held_back
-from ..precision import check_atol, precision_between
+from ..precision import check_atol, gaps, precision_between
 from ..reach import check_reach
-from ..schedules import Difference, Schedule, first_difference, in_pieces, schedule_text, simplest
-from .steps import Step, Stream, Trim, places_to_try
+from ..schedules import Schedule, in_pieces, schedule_text
+from .cuts import Cuts
+from .steps import ROWS, Step, Stream, Trim
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 # Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all
 # the late ones are only once in 1,820 times.
 REPEATS, EARLY, LATE = 24, 4, 12
-EVERY_INPUT_UP_TO = 1024  # positions, if x is fed in one call: the reach takes a call for each
+ONE_WAY = (
+    "there is only one way to cut x into calls, so none was compared: pass reference=, a function"
+    " of the whole sequence"
+)
 
 
 def assert_stream(
@@ -57,74 +70,82 @@ def assert_stream(
     layers = [] if stack is None else layers_of(stack)
     check_context(layers, stream.n)
 
-    with no_grad(x):
-        audit = StreamAudit(stream, layers, atol, chunked)
+    cuts = Cuts(stream, layers, chunked)
+    refusals: list[ValueError] = []
+    progress = Progress("assert_stream: fresh starts")
+    with no_grad(x), progress.shown():
+        audit = StreamAudit(stream, cuts, layers, atol)
         audit.check_fresh_starts()
-        refusals: list[ValueError] = []
         if layers:
+            progress.step = "assert_stream: the reach"
             with held_back(refusals):
                 audit.check_reach()
-        with held_back(refusals):
-            audit.check_schedules()
+        equals_reference = False
         if reference:
             with held_back(refusals):
                 audit.check_against(reference)
-    _refuse_a_poor_x(stream, layers)
+                equals_reference = True
+        with held_back(refusals):
+            audit.check_schedules(progress, equals_reference)
+    if (stream.tokens[: stream.n] == stream.tokens[0]).all():
+        raise ValueError("x is the same at every position, so a lost token could not show")
+    refuse_if_nothing_is_evicted(layers, stream.n, "x")
     if refusals:
         raise refusals[0]
-    if not (audit.schedules or reference):
-        audit.caveats.append(
-            "there is only one way to cut x into calls, so none was compared: pass reference=, a"
-            " function of the whole sequence"
-        )
-    if trim and not any(call.drafts for schedule in audit.schedules for call in schedule):
+    if not (cuts.others or reference):
+        if not layers:
+            raise ValueError(ONE_WAY)
+        audit.caveats.append(ONE_WAY)
+    if trim and not any(call.drafts for schedule in cuts.others for call in schedule):
         audit.caveats.append(f"trim was never called: x needs {2 * stream.unit} positions or more")
     for caveat in audit.caveats:
         warnings.warn(caveat, stacklevel=2)
 
 
-def _refuse_a_poor_x(stream: Stream, stack: Sequence[Layer]) -> None:
-    if (stream.tokens[: stream.n] == stream.tokens[0]).all():
-        raise ValueError("x is the same at every position, so a lost token could not show")
-    enough, widest = enough_to_pass(stack)
-    if widest and stream.n < enough:
-        raise ValueError(
-            f"x is too short: {stream.n} positions do not pass {stack_text([widest])}, so nothing"
-            f" is evicted. Use {enough} or more"
-        )
-
-
 class StreamAudit:
     def __init__(
-        self, stream: Stream, stack: Sequence[Layer], atol: float | None, chunked: bool
+        self, stream: Stream, cuts: Cuts, stack: Sequence[Layer], atol: float | None
     ) -> None:
         self.stream = stream
+        self.cuts = cuts
         self.stack = stack
         self.atol = atol
-        self.places = places_to_try(stream.n, stack)
-        self.schedules = stream.schedules(self.places, chunked)
         self.caveats: list[str] = []
-        size = "a token" if stream.unit == 1 else f"{stream.unit} tokens"
-        self.fed = "fed in one call" if len(stream.baseline) == 1 else f"fed {size} at a time"
+        tokens = cuts.baseline[0].tokens
+        size = "a token" if tokens == 1 else f"{tokens} tokens"
+        self.fed = "fed in one call" if len(cuts.baseline) == 1 else f"fed {size} at a time"
 
         try:
             self.right = self._run_baseline()
         except CallFailed as error:
-            raise ValueError(f"{error}{stream.advice_on_longest()}") from error.__cause__
+            raise ValueError(f"{error}{self._advice_on_longest()}") from error.__cause__
         if len(self.right) < 2 or (stack and len(self.right) != stream.n):
             needed = f"an array of length {stream.n}, as a stack is given" if stack else "2 or more"
             raise ValueError(
                 f"{self.fed}, step returns {counted(len(self.right), 'row')} for {stream.n} tokens."
                 f" It must return {needed}, with positions on axis 0 and no batch"
             )
-        if (spoilt := non_finite_rows(self.right)).any():
-            place = f"{self.fed}, output {spoilt.argmax()} is NaN or infinite"
-            raise failure(["step returns NaN or infinity for a finite x", place])
+        if (spoilt := np.isnan(self.right).any(axis=1)).any():
+            place = f"{self.fed}, output {spoilt.argmax()} is NaN"
+            raise failure(["step returns NaN for a finite x", place])
+        if (infinite := np.isinf(self.right).all(axis=1)).any():
+            self.caveats.append(
+                f"{counted(infinite.sum(), 'output')}, from output {infinite.argmax()} on, had no"
+                " finite number to compare"
+            )
         self.precision = precision_between(stream.template, self.right)
         self.share = self.precision.recut  # of an output's size, that rounding may change
 
     def _run_baseline(self) -> Floats:
-        return self.stream.outputs(self.stream.baseline, self.stream.tokens)
+        return self.stream.outputs(self.cuts.baseline, self.stream.tokens)
+
+    def _advice_on_longest(self) -> str:
+        """For a step that raised on the baseline: whether smaller calls get through."""
+        try:
+            self.stream.outputs(in_pieces(self.stream.n, self.stream.unit), self.stream.tokens)
+        except CallFailed:
+            return ""
+        return ". Smaller calls do run: if a call may take only so many tokens, pass longest="
 
     def check_fresh_starts(self) -> None:
         """x gives the same outputs after itself, after other tokens, and after fewer of those."""
@@ -139,7 +160,7 @@ class StreamAudit:
         """What goes wrong with x after a sequence of this many other tokens."""
         stream = self.stream
         try:
-            stream.pieces(in_pieces(length, stream.baseline[0].tokens), stream.tokens[::-1])
+            stream.outputs(in_pieces(length, self.cuts.baseline[0].tokens), stream.tokens[::-1])
         except CallFailed as error:  # a sequence that ends in an error must leave no trace either
             self.caveats.append(f"x was not run after a whole sequence of other tokens: {error}")
         try:
@@ -157,69 +178,45 @@ class StreamAudit:
         )
 
     def _rerun_difference(self, outputs: Floats, right: Floats) -> Difference | None:
-        return first_difference(self.stream.baseline, [outputs], right, self.share, self.atol)
+        return first_difference(outputs, right, self.share, self.atol)
 
     def _has_a_trend(self, runs: list[Floats]) -> bool:
         """As x is run again and again, a leftover state settles or drifts. Noise has no order."""
         rows = min(map(len, runs))
         *earlier, last = (np.nan_to_num(run[:rows]) for run in runs)
         distances = [
-            np.linalg.norm(run - last) if self._rerun_difference(run, last) else 0.0
+            np.linalg.norm(gaps(run, last)) if self._rerun_difference(run, last) else 0.0
             for run in earlier
         ]
         return bool(min(distances[:EARLY]) >= max(distances[-LATE:]))
 
+    def _finite_outputs(self, schedule: Schedule, tokens: Values) -> Floats:
+        """With 0 for any infinity, so that the moves of the other features can be seen."""
+        outputs = self.stream.outputs(schedule, tokens)
+        return np.where(np.isinf(outputs), 0, outputs)
+
     def check_reach(self) -> None:
-        stream = self.stream
+        stream, cols = self.stream, self.cuts.inputs
         x = stream.given(stream.tokens[: stream.n])
-        box = BlackBox(lambda x: stream.outputs(stream.baseline, host(x)), x, self.atol or 0.0)
-        in_one_call, cols = len(stream.baseline) == 1, self.places
-        if in_one_call and stream.n <= EVERY_INPUT_UP_TO:
-            cols = np.arange(stream.n)
+        box = BlackBox(
+            lambda x: self._finite_outputs(self.cuts.baseline, host(x)), x, self.atol or 0
+        )
         if len(cols) < stream.n:
             self.caveats.append(
                 f"the reach was checked for {len(cols)} of {stream.n:,} inputs: for all of them,"
-                " use a shorter x, or assert_reach"
+                " use assert_reach"
             )
         self.caveats += check_reach(box, cols, self.stack, f"step, {self.fed},")
-
-    def check_schedules(self) -> None:
-        stream = self.stream
-        differences, counts, errors = [], [], {}
-        for schedule in self.schedules:
-            try:
-                pieces = stream.pieces(schedule, stream.tokens)
-            except CallFailed as error:  # a difference under another schedule would say more
-                errors[schedule] = error
-                continue
-            if found := first_difference(schedule, pieces, self.right, self.share, self.atol):
-                differences.append(found)
-            rows = sum(map(len, pieces))
-            if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right):
-                counts.append(
-                    f"fed {schedule_text(schedule)}, step returns {counted(rows, 'row')} in all,"
-                    f" but {len(self.right)} when {self.fed}"
-                )
-        if differences:
-            found = simplest(differences)
-            title = f"step gives other outputs than when x is {self.fed}"
-            cause = self._cause(found) or found.rounding_lines(self.precision, self.atol)
-            raise failure([title, str(found), *counts[:1], *cause])
-        if errors:
-            first = next(iter(errors.values()))
-            advice = stream.advice_on_sizes(self.schedules, raised=errors.keys())
-            raise ValueError(f"{first}{advice}") from first.__cause__
-        self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
 
     def check_against(self, reference: Function) -> None:
         stream, ours = self.stream, self.right
         x = stream.given(stream.tokens[: stream.n])
         theirs = stream.rows(attempt("the reference", reference, x), "the reference")
-        if not len(theirs) or not np.isfinite(theirs).all():
-            raise ValueError("the reference returned no rows, or NaN or infinity")
+        if not len(theirs) or np.isnan(theirs).any():
+            raise ValueError("the reference returned no rows, or NaN")
         share = max(self.share, precision_between(stream.template, theirs).recut)
         title = "step gives other outputs than the reference"
-        if found := first_difference(stream.baseline, [ours], theirs, share, self.atol):
+        if found := first_difference(ours, theirs, share, self.atol):
             raise failure([title, f"{self.fed}, {found.off}"])
         counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
         if len(ours) > len(theirs):
@@ -227,30 +224,56 @@ class StreamAudit:
         if len(ours) < len(theirs):  # as when it waits for a look-ahead
             self.caveats.append(f"{counts}. The rows that both have agree")
 
-    def _cause(self, found: Difference) -> list[str]:
-        """Which inputs the first wrong output has lost or gained under that schedule."""
+    def check_schedules(self, progress: Progress, equals_reference: bool) -> None:
+        stream = self.stream
+        advance = partial(stream.advance, stream.tokens)
+        ways = progress.counting("assert_stream: cut", self.cuts.others)
+        outcome = run_schedules(advance, ways, {ROWS: self.right}, self.share, self.atol)
+        counts = [
+            f"fed {schedule_text(schedule)}, step returns {counted(rows, 'row')} in all, but"
+            f" {len(self.right)} when {self.fed}"
+            for schedule, rows in outcome.rows.items()
+            if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right)
+        ]
+        if outcome.differences:
+            found = simplest(outcome.differences)
+            title = "step gives different outputs for two ways to feed x"
+            blame = self._blame(found, equals_reference)
+            raise failure([title, found.against(self.fed), *counts[:1], *blame])
+        if outcome.errors:
+            first = next(iter(outcome.errors.values()))
+            advice = self.cuts.advice_on_sizes(raised=outcome.errors.keys())
+            raise ValueError(f"{first}{advice}") from first.__cause__
+        self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
+
+    def _blame(self, found: Difference, equals_reference: bool) -> list[str]:
+        """Only the stack or the reference can tell which of the two ways is wrong."""
         if self.stack and np.isfinite(found.amount):
             with suppress(ValueError):  # the difference stands, though its cause is not found
-                return self._changes_of_reach(found)
-        return []
+                if lines := self._changes_of_reach(found):
+                    return lines
+        if equals_reference:
+            which = "the first equals the reference, so the second is wrong"
+        else:
+            which = "either may be the wrong one: reference= would tell"
+        return [which, *found.rounding_lines(self.precision, self.atol)]
 
     def _changes_of_reach(self, found: Difference) -> list[str]:
+        """Which inputs the first wrong output has lost or gained under that schedule."""
         stream, i = self.stream, found.position
         reach = support(self.stack, stream.n, i)
-        edges = np.add.outer([*reach[0], *reach[-1]], (-1, 0, 1))
-        cols = np.union1d(self.places, edges.clip(0, stream.n - 1))
+        cols = np.union1d(self.cuts.places, near_the_ends(reach, stream.n))
         drafts = np.arange(stream.n, len(stream.tokens))
 
         def moves(schedule: Schedule, changed: Ints) -> Floats:
             def row(tokens: Floats) -> Floats:
-                return stream.outputs(schedule, tokens)[i : i + 1]
+                return self._finite_outputs(schedule, tokens)[i : i + 1]
 
             box = BlackBox(row, stream.tokens, self.atol or 0.0, any_length=True)
             return box.moves(0, changed)[0]
 
-        due = moves(stream.baseline, cols) / (self.precision.eps * found.size)
-        seen = moves(found.schedule, cols)
-        lines = schedules.lost_or_leaked(i, cols, holds(reach, cols), seen, due)
+        due = moves(self.cuts.baseline, cols) / (self.precision.eps * found.size)
+        lines = lost_or_leaked(i, cols, reach, moves(found.schedule, cols), due)
         if moves(found.schedule, drafts).any():
             lines.insert(0, f"leaked: output {i} moves with a draft that was trimmed")
         return lines

@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 
 import blindband as bb
-from blindband.tests.audit import conversations, fresh, kernels, later, reported
+from blindband.tests.audit import conversations, fresh, kernels, later, reported, unseen
 
 # A fault is visible if it moves some output by over both these shares of its size, or of the
 # median size in its head if that is more.
@@ -162,6 +162,7 @@ KERNEL_TRIALS = {
     "later": partial(trial_in_turn, later.kernel_faults, own_arrays=True),
     "reported": partial(trial_in_turn, reported.kernel_faults, own_arrays=False),
     "fresh": partial(trial_in_turn, fresh.kernel_faults, own_arrays=True),
+    "unseen": partial(trial_in_turn, unseen.kernel_faults, own_arrays=True),
 }
 TRIALS = {
     **KERNEL_TRIALS,

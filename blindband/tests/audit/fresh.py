@@ -1,4 +1,4 @@
-"""Kinds of fault written after the audit's checks were settled. Tune nothing on these."""
+"""Faults in a kernel's arithmetic, and in conversations. Tune nothing on the conversations."""
 
 from dataclasses import replace
 

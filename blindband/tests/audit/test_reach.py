@@ -312,3 +312,35 @@ def test_probe_takes_a_function_that_changes_the_length_and_assert_reach_does_no
 def test_a_message_gives_an_inputs_position_and_not_its_place_among_those_tried():
     with pytest.raises(AssertionError, match="output 54 moves with input 50;"):
         bb.assert_reach(attention(window(5)), noise(64), bb.Window(4), inputs=[20, 50])
+
+
+def test_probe_sees_the_moves_of_integers_that_float64_would_round():
+    moved = bb.probe(lambda x: x.cumsum(0) + 2**60, np.arange(8))
+    assert (moved == np.tri(8, dtype=bool)).all()
+
+
+def test_a_function_that_changes_the_length_is_sent_to_probe():
+    with pytest.raises(ValueError, match="use probe"):
+        bb.assert_reach(lambda x: x[::2], np.arange(8.0), "conv(1)")
+
+
+def test_one_number_in_an_array_is_no_list_of_inputs():
+    with pytest.raises(ValueError, match="inputs must list"):
+        bb.probe(lambda x: x, np.arange(8.0), inputs=np.array(3))
+
+
+def test_pairs_that_are_judged_in_parts_lose_no_fault(monkeypatch):
+    def conv(x):
+        return x + np.pad(x, ((1, 0), (0, 0)))[:-1]
+
+    def leaky(x, j):
+        return conv(x) + (np.arange(61) == 60)[:, None] * x[j]
+
+    x = np.random.default_rng(0).standard_normal((61, 2))
+    whole = bb.probe(conv, x)
+    monkeypatch.setattr("blindband.audit.pairs.PAIRS_IN_A_PART", 600)
+    assert (bb.probe(conv, x) == whole).all()
+    bb.assert_reach(conv, x, "conv(2)")
+    for j in range(40, 50):
+        with pytest.raises(AssertionError, match=f"(?s)in a sample of.*60 moves with input {j}"):
+            bb.assert_reach(lambda x, j=j: leaky(x, j), x, "conv(2)")

@@ -1,9 +1,12 @@
 import re
+import sys
+import threading
 
 import numpy as np
 import pytest
 
 import blindband as bb
+from blindband.tests.audit import conversations
 
 pytestmark = pytest.mark.filterwarnings("error")
 W = 6
@@ -171,8 +174,10 @@ def test_no_call_is_longer_than_longest():
         bb.assert_stream(bounded(cache("top-left")), noise(), longest=3)
     with pytest.raises(ValueError, match="fed 20 tokens, step raised ZeroDivisionError.*longest="):
         bb.assert_stream(bounded(cache()), noise())
-    with pytest.warns(UserWarning, match="none was compared: pass reference="):
+    with pytest.raises(ValueError, match="none was compared: pass reference="):
         bb.assert_stream(cache(), noise(), longest=1)
+    with pytest.warns(UserWarning, match="none was compared: pass reference="):
+        bb.assert_stream(cache(), noise(), "window(6)", longest=1)
 
 
 def test_a_long_x_gets_a_bounded_choice_of_cuts_that_still_passes_the_window():
@@ -216,14 +221,78 @@ def test_a_nan_under_one_schedule_is_a_fault():
         bb.assert_stream(lambda x, state: (x * (state or 1), np.nan), noise(), "conv(1)")
 
 
-@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
-def test_a_nan_under_every_schedule_is_a_fault_with_a_place(spoilt):
+def test_a_nan_under_every_schedule_is_a_fault_with_a_place():
     def step(x, start):
         at = (start or 0) + np.arange(len(x))
-        return np.where(at[:, None] >= 7, spoilt, x), at[-1] + 1
+        return np.where(at[:, None] >= 7, np.nan, x), at[-1] + 1
 
-    with pytest.raises(AssertionError, match="fed in one call, output 7 is NaN or infinite"):
+    with pytest.raises(AssertionError, match="fed in one call, output 7 is NaN"):
         bb.assert_stream(step, noise())
+
+
+def test_an_infinity_that_is_the_same_in_every_cut_is_no_fault_and_hides_none():
+    def barring(step, when=lambda x: True):
+        def barred(x, state):
+            out, state = step(x, state)
+            return np.c_[out, np.full(len(x), -np.inf if when(x) else 0.0)], state
+
+        return barred
+
+    bb.assert_stream(barring(cache()), noise(), "window(6)")
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(barring(cache("slot as position")), noise())
+    with pytest.raises(AssertionError, match="infinite in only one"):
+        bb.assert_stream(barring(cache(), when=lambda x: len(x) > 1), noise())
+
+
+def test_neither_way_is_blamed_unless_a_third_result_tells_them_apart():
+    def wrong_in_one_long_call(x, state):
+        out, state = cache()(x, state)
+        return out * (1 + (len(x) == 20)), state
+
+    def whole(x):
+        return cache()(x, None)[0]
+
+    with pytest.raises(AssertionError, match="(?s)in one call, against fed.*either may be"):
+        bb.assert_stream(wrong_in_one_long_call, noise())
+    with pytest.raises(AssertionError, match="than the reference\n  fed in one call"):
+        bb.assert_stream(wrong_in_one_long_call, noise(), reference=whole)
+    with pytest.raises(AssertionError, match="the second is wrong"):
+        bb.assert_stream(cache("slot as position"), noise(), reference=whole)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_a_stack_the_calls_go_to_its_edges(seed):
+    rng, calls = np.random.default_rng(seed), []
+    w = int(rng.integers(1000, 4097))
+    x, right = rng.standard_normal((w + 100, 4)), conversations.ring(w)
+
+    def counted(chunk, state):
+        calls.append(len(chunk))
+        return right(chunk, state)
+
+    with pytest.raises(AssertionError, match="extra past"):
+        bb.assert_stream(right, x, bb.Window(w - 1), atol=1e-9)
+    with pytest.warns(UserWarning, match="the reach was checked for"):
+        bb.assert_stream(counted, x, bb.Window(w), atol=1e-9)
+    assert len(calls) < w
+    on_a_full_cache = conversations.halved(lambda state, size: state.seen > w and size == 1)
+    for spoil in (conversations.out_of_order(w), on_a_full_cache):
+        with pytest.raises(AssertionError, match="two ways to feed x"):
+            bb.assert_stream(conversations.ring(w, spoil), x, bb.Window(w), atol=1e-9)
+
+
+def test_progress_shows_on_a_terminal(monkeypatch, capsys):
+    said = threading.Event()
+
+    def slow(x, state):
+        said.wait(10)
+        return cache()(x, state)
+
+    monkeypatch.setattr("blindband.progress.PATIENCE", 0.001)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: said.set() is None)
+    bb.assert_stream(slow, noise())
+    assert re.search(r"\rassert_stream: .* \(\d+ s\)", capsys.readouterr().err)
 
 
 def test_no_refusal_hides_a_fault():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import blindband as bb
-from blindband.cli import plot, reachable, report
+from blindband.cli import plot, reachable
 from blindband.core import plan, tiled_jacobian
 from blindband.tests.pages import ROOT
 
@@ -256,7 +256,7 @@ def test_progress_shows_only_on_a_terminal_and_ctrl_c_is_quiet(run, monkeypatch,
         raise KeyboardInterrupt
 
     asked = []
-    monkeypatch.setattr(report, "PATIENCE", 0.001)
+    monkeypatch.setattr("blindband.progress.PATIENCE", 0.001)
     monkeypatch.setattr(sys.stderr, "isatty", isatty)
     monkeypatch.setattr(tiled_jacobian, "backward", interrupted)
     status, out, err = run("reachable.py --measure")
