@@ -2,7 +2,8 @@
 
 Each type is built from four files: with its keys left out, with only its windows set small, with
 its depth and schedule set too, and with a layer_types list. Each file is read as written, and as
-transformers saves it again.
+transformers saves it again. Its reach is held against autograd, and its prices against the masks
+of one pass and the cache that it leaves.
 
 With --audit, assert_model runs on each type instead, and each alarm is held against a plain
 comparison of logits that uses none of the audit. So is each warning about a padded batch, and the
@@ -29,10 +30,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import blindband as bb
+from blindband.cli.ways import bill
 from blindband.core.exact import support
 from blindband.core.intervals import holds, runs
 from blindband.core.layers import Causal
 from blindband.describe import spans_text, stack_text
+from blindband.read.config import read_config
 from peers import tiny
 from peers.tiny import Keys
 
@@ -59,6 +62,7 @@ FOR_A_CACHE: dict[str, Keys] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"] * 3},
     **{name: {"encoder_layers": DEPTH} for name in ("blenderbot", "blenderbot-small", "plbart")},
 }
+KEEP_ALL = ("gpt_neo",)  # their caches hold keys that no later token reads
 BERT_DEPTH = 2  # with norms after the residual, a deep random model all but forgets its input
 DEPTHS = r"(num_hidden|num|n|decoder)_layers?|num_blocks"
 # A type gets the first verdict that any of its files has. Those before "right" fail the sweep.
@@ -75,6 +79,7 @@ AUDIT_VERDICTS = (
 )
 MOVED = 1e-4  # of an output's size: well above float32's rounding, which routed experts show
 DIFFERENT = 2e-5  # the same for logits with and without a cache
+MASKED = -5e3  # a score under this was masked; the oldest models add only -1e4
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -108,14 +113,31 @@ def files(model_type: str, stray_window: bool = True) -> Iterator[tuple[str, Key
     yield "a list given", with_text(given | {"layer_types": irregular})
 
 
+def is_attention(f: Any, args: Any) -> bool:
+    """Whether this call is a softmax over the N positions, and perhaps a sink logit."""
+    shape = args[0].shape if "softmax" in f.__name__ else ()
+    return len(shape) > 2 and shape[-2] == N <= shape[-1]
+
+
 class OwnKeyOnly(torch.overrides.TorchFunctionMode):
     """Every softmax over positions picks the query's own, so what still mixes is not attention."""
 
     def __torch_function__(self, f: Any, _: Any, args: Any = (), options: Any = None) -> Any:
         out = f(*args, **options or {})
-        if "softmax" in f.__name__ and out.ndim > 2 and out.shape[-2] == N <= out.shape[-1]:
+        if is_attention(f, args):
             return torch.eye(*out.shape[-2:]).expand_as(out).contiguous()
         return out.detach() if f.__name__ == "logsumexp" else out  # a sink logit's share
+
+
+class ScoreCount(torch.overrides.TorchFunctionMode):
+    """The pairs that one head's mask allows, summed over every softmax over positions."""
+
+    total = 0
+
+    def __torch_function__(self, f: Any, _: Any, args: Any = (), options: Any = None) -> Any:
+        if is_attention(f, args):
+            self.total += int((args[0].flatten(0, -3)[0, :, :N] > MASKED).sum())
+        return f(*args, **options or {})
 
 
 class Enough(Exception):
@@ -189,9 +211,40 @@ def so_far(model: Any) -> list[Any]:
     return hooked(model, ids, keep)
 
 
+@torch.no_grad()
+def counted_prices(model: Any) -> Keys:
+    """The scores of one pass, and the keys that each layer's cache held for its last token."""
+    ids = torch.randint(3, 32, (1, N))
+    with ScoreCount() as scores:
+        model(input_ids=ids, use_cache=False)
+    try:
+        out = model(input_ids=ids, use_cache=True)
+        cache = next(x for key, x in out.items() if re.search("cache|past", key))
+        layers = getattr(cache, "self_attention_cache", cache).layers
+    except Exception:  # it has no cache, or none that transformers can build at this size
+        return {"scores": scores.total}
+    stored = [(x, x.keys.shape[-2]) for x in layers if getattr(x, "keys", None) is not None]
+    # A window's cache drops its oldest key as soon as the last token has read it.
+    held = sum(min(size + x.is_sliding, N) for x, size in stored if size)
+    return {"scores": scores.total, "cached_peak": held}
+
+
+def price_mismatch(file: Keys, counted: Keys) -> str:
+    reading = read_config(file)
+    priced = bill(reading.attending, N)
+    if any("cache does evict" in x for x in reading.notes) or file["model_type"] in KEEP_ALL:
+        counted = {"scores": counted["scores"]}
+    wrong = [f"{key} is {x}, not {priced[key]}" for key, x in counted.items() if x != priced[key]]
+    return "; ".join(wrong)
+
+
 def measured(keys: Keys) -> Keys:
     model = tiny.stirred(tiny.built(keys))
-    found = {"alone": alone(model, N, [N - 1, 9]), "so far": so_far(model)}
+    found = {
+        "alone": alone(model, N, [N - 1, 9]),
+        "so far": so_far(model),
+        "prices": counted_prices(model),
+    }
     with OwnKeyOnly():
         found["without attention"] = alone(model, N, [N - 1])
     text = model.config.get_text_config().to_dict()
@@ -251,7 +304,7 @@ def reader_verdicts(model_type: str) -> Iterator[tuple[str, str]]:
         stacks = []
         for file in (keys, saved):
             try:
-                stacks.append(bb.from_config(file))
+                stacks.append((file, bb.from_config(file)))
             except ValueError as error:
                 yield "refused", f"{name}: {error}"
         try:
@@ -259,8 +312,8 @@ def reader_verdicts(model_type: str) -> Iterator[tuple[str, str]]:
         except Exception as error:
             yield "not built", f"{name}: {error!r:.200}"
             continue
-        for stack in stacks:
-            fault = mismatch(stack, found)
+        for file, stack in stacks:
+            fault = mismatch(stack, found) or price_mismatch(file, found["prices"])
             yield "wrong" if fault else "right", f"{name}: {fault or stack_text(stack)}"
 
 

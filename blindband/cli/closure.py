@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from ..core import plan, stacks
+from ..core import stacks
 from ..core.intervals import Spans, complement, size
 from ..core.layers import SSM, TINY, Causal, Full
 from ..core.measure import Measured
@@ -14,9 +14,9 @@ from .display import legend, strip, table
 from .measuring import Curves, curves_of
 from .question import Question, question
 from .report import Report, note, run
+from .ways import compare_ways
 
 Topped = dict[str, list[Causal]]  # the stack with no layer, a full layer or an SSM on top
-Bill = dict[str, int]  # a way that cannot work has none
 
 
 def experiment(args: Namespace, report: Report) -> None:
@@ -35,13 +35,13 @@ def experiment(args: Namespace, report: Report) -> None:
     if len(band):
         say_band(report, q, curves, band)
         if args.decay is not None:
-            report.say("", *decay.kernel_lines(ssm.a, band, q.i))
+            report.say("", *decay.kernel_lines(topped["ssm"], band, q.i))
     elif args.decay is not None:
         note(f"--decay is ignored, as no SSM need be added. For the stack's, write ssm({ssm.a})")
     decay.own_state(report, q, stack)
-    compare_ways(report, q, topped, size(band))
+    compare_ways(report, q, stack, size(band))
     if len(band) and args.decay is None:
-        report.say("", "An SSM's state is not priced. Its path fades: --decay A shows how fast.")
+        report.say("An SSM's state is not priced. --decay A shows how fast its path fades.")
     if args.plot:
         plot.save_picture(args.plot, f"Output {q.i} of {text}", curves, q.i, stacks.sinks(stack))
 
@@ -71,56 +71,6 @@ def added_fields(exact: Spans, measured: Measured | None, band: Spans, i: int) -
         values, underflow = measured.within(band), measured.underflow
         on_band = {"band_min": values.min(), "band_max": values.max(), "underflow": underflow}
     return {"blind": complement(exact, i), "measured": on_band}
-
-
-def search_depth(report: Report, stack: Sequence[Causal], i: int) -> tuple[int | None, bool]:
-    """The closing depth, and whether the search came to an answer."""
-    report.progress.step = "searching for the closing depth"
-    try:
-        return plan.closing_depth(stack, i), True
-    except plan.Unsettled:
-        note("the closing depth is unknown: these chunk sizes took the search past its limit")
-        return None, False
-
-
-def compare_ways(report: Report, q: Question, topped: Topped, width: int) -> None:
-    """Each way to close a band of that width, and its price."""
-    stack = topped["none"]
-    depth, settled = search_depth(report, stack, q.i)
-    w = plan.closing_window(stack, q.i)
-    report.data.update(closing_depth=depth, closing_window=w)
-
-    ways: dict[str, tuple[str, Bill | None]] = {"none": ("as it is", bill(stack, q.n))}
-    if width:
-        ways["depth"] = f"more depth: {'cannot work' if settled else 'unknown'}", None
-        if depth:
-            ways["depth"] = f"more depth: {depth:,} layers", bill(stack, q.n, depth)
-        ways["window"] = "a wider window: cannot work", None
-        if w:
-            wider = stacks.with_windows(stack, w=w)
-            ways["window"] = f"a wider window: {w:,} keys", bill(wider, q.n)
-        ways["full"] = "one full layer", bill(topped["full"], q.n)
-        ways["ssm"] = "one SSM layer", bill(topped["ssm"], q.n)
-    ways["all_full"] = "full in every layer", bill([Full()] * len(stack), q.n)
-    report.data["ways"] = {key: own for key, (_, own) in ways.items()}
-
-    rows: list[list[object]] = [["way", "blind", "attention scores", "keys cached, peak"]]
-    for key, (name, own) in ways.items():
-        blind = width if key == "none" else 0
-        cells = [blind, own["scores"], own["cached_peak"]] if own else ["-"] * 3
-        rows.append([name, *cells])
-    report.say("", *table(rows))
-    if depth and not width:
-        layer = f"Layer {depth} of {len(stack)}, {stack_text([stack[depth - 1]])},"
-        report.say("", f"Nothing is blind. {layer} is the first to reach all of [0, {q.i}].")
-    if q.unpriced:
-        note("the prices are too low: layers read as ssm or conv(1) also attend in this model")
-
-
-def bill(stack: list[Causal], n: int, depth: int | None = None) -> Bill:
-    """The price of the stack, cycled to that many layers."""
-    scores, cached = plan.price(stack, n, depth)
-    return {"scores": scores, "cached": cached, "cached_peak": plan.cached_peak(stack, n, depth)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.exact import support
-from ..core.intervals import Spans, complement
-from ..core.layers import SSM, TINY, Causal
+from ..core.intervals import Spans, complement, holds
+from ..core.layers import SSM, TINY, Causal, Conv
 from ..describe import spans_text
 from .display import power, table
 from .question import Question
@@ -42,8 +42,9 @@ def kernel_fields(a: float, band: Spans, i: int) -> dict[str, Any]:
     return {"ssm_kernel_min": a**far, "ssm_kernel": fields}
 
 
-def kernel_lines(a: float, band: Spans, i: int) -> list[str]:
-    """The weight across the band: never zero, soon negligible."""
+def kernel_lines(stack: Sequence[Causal], band: Spans, i: int) -> list[str]:
+    """The weight across the band, in the stack's one SSM: never zero, soon negligible."""
+    (a,) = (layer.decay for layer in stack if layer.recurrent)
     near, far = i - int(band[-1, 1]), i - int(band[0, 0])
     distances = sorted({near, (near + far) // 2, far})
     weights = [power(d * math.log10(a)) for d in distances]
@@ -52,27 +53,27 @@ def kernel_lines(a: float, band: Spans, i: int) -> list[str]:
         if lost := below_from(a, eps):
             remedy = f"a >= {rounded_up(decay_needed(far, eps))} keeps this band above it"
             lines.append(f"It is below {name}'s resolution from distance {lost:,}; {remedy}.")
-    if a**far < RESOLUTION["float32"]:
-        lines.append(f"So with a = {a}, float32 rounds away the path from the band's far end.")
+    if held := below_from(a, RESOLUTION["float32"]):
+        # The other layers carry an input part of the way, so the state need not span it all.
+        rounded = [Conv(min(held, i + 1)) if layer.recurrent else layer for layer in stack]
+        if not holds(support(rounded, i + 1, i), band[:1, 0]).any():
+            lines.append(f"So with a = {a}, float32 rounds away the path from the band's far end.")
     return lines
-
-
-def names_a_decay(stack: Sequence[Causal]) -> bool:
-    """Whether each SSM was given its decay. A config gives none, and nor does a bare `ssm`."""
-    return all(layer.has_own_decay for layer in stack if isinstance(layer, SSM))
 
 
 def own_state(report: Report, q: Question, stack: Sequence[Causal]) -> None:
     """If only the stack's own recurrent layers close its band, say how faint that path is."""
-    decays = [layer.decay for layer in stack if layer.recurrent]
-    if not decays:
+    states = [layer for layer in stack if isinstance(layer, SSM)]
+    if not states:
         return
-    others = [layer for layer in stack if not layer.recurrent]
+    others = [layer for layer in q.attending.caching[: len(stack)] if not layer.recurrent]
     band = complement(support(others, q.n, q.i), q.i)
     if not len(band):
         return
     report.say("", f"Only a recurrent state connects the band {spans_text(band)} to the output.")
-    if names_a_decay(stack):
-        report.say(*kernel_lines(max(decays), band, q.i))
-    else:
+    if not all(layer.has_own_decay for layer in states):  # as from a config, or a bare `ssm`
         report.say("How strongly depends on how fast that state decays.")
+    elif len(states) > 1:
+        report.say("Paths through several states add up, so no one decay gives their strength.")
+    else:
+        report.say(*kernel_lines(stack, band, q.i))

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass
+from functools import partial
 
 from ..core import stacks
 from ..core.layers import Causal, Chunk, Full, Window
@@ -18,11 +19,11 @@ UNSTATED_CONTEXT = 2**17  # for a config that advertises none
 @dataclass(frozen=True, kw_only=True)
 class Question:
     stack: list[Causal]
+    attending: stacks.Attending
     depths: list[int]
     n: int
     i: int
     doubt: str  # what a band rests on, if the model has code that the reader has not seen
-    unpriced: bool
 
 
 def streamed(stack: list[Causal], w: int | None, sinks: int | None) -> list[Causal]:
@@ -33,18 +34,15 @@ def streamed(stack: list[Causal], w: int | None, sinks: int | None) -> list[Caus
         stack = stacks.with_windows(stack, w=w)
     if sinks is not None:
         stack = stacks.with_windows(stack, sinks=whole_number("--sinks", sinks, 0))
-    if (w, sinks) != (None, None) and not any(layer.slides for layer in stack):
-        flag = "--sinks without --window" if w is None else "--window"
-        note(f"{flag} changes nothing: the stack has no window layer")
     return stack
 
 
 def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Question:
     """`depths` is what the user asked for; `usual` applies to the built-in stack alone."""
-    context, doubt, unpriced = args.context, "", False
+    context, doubt, attending = args.context, "", None
     if args.config is not None:
         reading = read_config(args.config)
-        stack, unpriced = reading.stack, reading.unpriced
+        stack, attending = reading.stack, reading.attending
         if context is None:
             context = max_context(reading.config) or UNSTATED_CONTEXT
         if reading.assumed:
@@ -57,9 +55,14 @@ def question(args: Namespace, depths: list[int] | None, usual: list[int]) -> Que
     else:
         depths = depths or usual
         stack = [USUAL_LAYER] * whole_number("a depth", max(depths), most=MAX_DEPTH)
-    stack = streamed(stack, args.window, args.sinks)
+    under_flags = partial(streamed, w=args.window, sinks=args.sinks)
+    attending = (attending or stacks.Attending(stack, stack)).changed(under_flags)
+    stack = under_flags(stack)
+    if (args.window, args.sinks) != (None, None) and not any(x.slides for x in attending.scoring):
+        flag = "--sinks without --window" if args.window is None else "--window"
+        note(f"{flag} changes nothing: the stack has no window layer")
     depths = [whole_number("a depth", depth, most=len(stack)) for depth in depths or [len(stack)]]
     n = stacks.check_context(stack, USUAL_CONTEXT if context is None else context)
     check_options(args.seed, args.rope)
     i = position_in(n, args.position)
-    return Question(stack=stack, depths=depths, n=n, i=i, doubt=doubt, unpriced=unpriced)
+    return Question(stack=stack, attending=attending, depths=depths, n=n, i=i, doubt=doubt)

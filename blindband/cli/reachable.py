@@ -17,11 +17,11 @@ from ..core.limits import MAX_CONTEXT, MAX_SCATTERED
 from ..core.measure import Measured, distance_99
 from ..describe import counted, spans_text, stack_text
 from . import decay, flags, plot
-from .closure import search_depth
 from .display import legend, profile, sink_share, strip, table
 from .measuring import curves_of
 from .question import Question, question
 from .report import Report, run
+from .ways import search_depth
 
 GROWTH = (1, 4, 16)  # the band's width is shown at these multiples of the context
 QUICK_IF_SCATTERED = MAX_SCATTERED // 16  # a longer context would hold up the answer
@@ -119,11 +119,12 @@ def depth_fields(
 
 def say_how_it_reads(report: Report, q: Question, stack: list[Causal], exact: Spans) -> None:
     """What is read directly, what by relay, and what recomputing the output takes."""
-    stateless = [layer for layer in stack if not layer.recurrent]
+    stateless = [layer for layer in q.attending.caching[: len(stack)] if not layer.recurrent]
     near = direct(stateless, q.n, q.i)
     line = f"At depth {len(stack)}, output {q.i} reads {spans_text(near)} directly"
     if more := size(exact) - size(near):
-        how = "by relay" if stateless == stack else "through a recurrent state"
+        relayed = size(support(stateless, q.n, q.i))
+        how = "by relay" if relayed == size(exact) else "through a recurrent state"
         line += f", and {counted(more, 'more position')} {how}"
     report.say("", f"{line}.")
 

@@ -61,10 +61,6 @@ class Kind:
     def check_context(self, n: int) -> None:
         """Refuse a context that this layer cannot be followed through."""
 
-    def caveat(self) -> str:
-        """What an answer would leave out, if anything."""
-        return ""
-
 
 @dataclass(frozen=True)
 class Window(Kind):
@@ -302,15 +298,19 @@ class Mask(Kind):
         whole_number("with a Mask, context", n, most=MAX_MASKED)
         if self.shape not in (None, (n, n)):
             raise ValueError(f"a Mask has shape {self.shape}, but the context is {n}")
-
-    def caveat(self) -> str:
         if not callable(self.rule):
-            return ""
+            return
+        # Another head or batch row may read what this one is blind to.
         if self.heads == 1 and rule_uses(self.rule, "h"):
-            return "a Mask's rule depends on h, but heads=1: pass heads=H"
+            raise ValueError(
+                "a Mask's rule depends on h: pass Mask(rule, heads=H), or choose one head, as in"
+                " lambda b, h, q, kv: rule(b, 0, q, kv)"
+            )
         if rule_uses(self.rule, "b"):
-            return "a Mask's rule depends on b; this is for batch row 0"
-        return ""
+            raise ValueError(
+                "a Mask's rule depends on b: choose one batch row, as in"
+                " lambda b, h, q, kv: rule(0, h, q, kv)"
+            )
 
     def reads(self, spans: Spans, n: int) -> Spans:
         positions = np.arange(n)

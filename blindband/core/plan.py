@@ -1,4 +1,4 @@
-"""The least depth or window that leaves output i blind to nothing, and what a stack costs.
+"""The depth, window or stride that leaves no input of output i blind, and what a stack costs.
 
 Adding a layer or widening a window never removes a path, so each answer is a threshold. The
 shortcuts here find thresholds without walking every layer; the exact route takes none of them.
@@ -61,6 +61,26 @@ def closing_window(stack: Stack, i: int) -> int | None:
         return None
     alike = with_windows(stack, w=1)  # leaves fewer distinct layers to resize at each try
     return least(lambda w: closed(with_windows(alike, w=w), i), i + 1)
+
+
+def top_window(stack: Stack) -> int | None:
+    return max((k for k, layer in enumerate(stack) if layer.slides), default=None)
+
+
+def with_stride(stack: list[Causal], k: int, stride: int) -> list[Causal]:
+    return [*stack[:k], *with_windows([stack[k]], stride=stride), *stack[k + 1 :]]
+
+
+def closing_stride(stack: list[Causal], i: int) -> int | None:
+    """For the topmost window: the widest stride whose gaps the layers below bridge everywhere.
+
+    Chunks, sinks and other strides help only in some places, so they are not counted on.
+    """
+    if (k := top_window(stack)) is None:
+        return None
+    below = with_windows([layer for layer in stack[:k] if layer.period == 1], sinks=0)
+    stride = size(support(_fused(below, 1, i), i + 1, i)[-1:])  # the unbroken run that ends at i
+    return stride if size(support(with_stride(stack, k, stride), i + 1, i)) == i + 1 else None
 
 
 def closing_depth(stack: Stack, i: int) -> int | None:
@@ -150,10 +170,10 @@ def price(stack: Stack, n: int, depth: int | None = None) -> tuple[int, int]:
     return scores, cached
 
 
-def cached_peak(stack: Stack, n: int, depth: int | None = None) -> int:
+def cached_peak(stack: Stack, n: int, depth: int | None = None) -> int | None:
     """The most keys cached at once. Only chunks ever shrink, so walk back over their ends.
 
-    If many unrelated chunk sizes make that walk too long, the result is an upper bound.
+    If many unrelated chunk sizes make that walk too long, it is unknown: None.
     """
     counts = _counts(stack, depth)
     chunks = [layer for layer in counts if layer.period > 1]
@@ -168,4 +188,4 @@ def cached_peak(stack: Stack, n: int, depth: int | None = None) -> int:
         n = max((n - 1) // layer.period * layer.period for layer in chunks)
         if n == 0:
             return peak
-    return bound
+    return None

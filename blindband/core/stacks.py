@@ -1,11 +1,32 @@
 """What holds for a whole stack, and the stacks that can be made from it."""
 
-import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from .layers import Causal, Layer, Window
+from .layers import Causal, Full, Layer, Window
 from .limits import whole_number
+
+
+@dataclass(frozen=True)
+class Attending:
+    """A stack's attention, layer for layer. It is the stack itself, but for two cases.
+
+    A layer that attends beside a state is `ssm` in the stack, and attention in both lists. One that
+    reuses keys is `conv(1)` in the stack and in `caching`, and has its mask in `scoring`.
+    """
+
+    scoring: list[Causal]
+    caching: list[Causal]
+
+    def changed(self, change: Callable[[list[Causal]], list[Causal]]) -> "Attending":
+        return Attending(change(self.scoring), change(self.caching))
+
+    def first(self, depth: int) -> "Attending":
+        return Attending(self.scoring[:depth], self.caching[:depth])
+
+    def all_full(self) -> "Attending":
+        pairs = zip(self.scoring, self.caching, strict=True)
+        return Attending([Full()] * len(self.scoring), [Full() if a == b else b for a, b in pairs])
 
 
 def sinks(stack: Iterable[Layer]) -> int:
@@ -35,10 +56,8 @@ def with_windows(stack: Sequence[Causal], **fields: int) -> list[Causal]:
 
 
 def check_context(stack: Sequence[Layer], context: int) -> int:
-    """Refuse a context past the stack's limits, and warn of what an answer would leave out."""
+    """Refuse a context past the stack's limits."""
     n = whole_number("context", context)
     for layer in dict.fromkeys(stack):
         layer.check_context(n)
-        if caveat := layer.caveat():
-            warnings.warn(caveat, stacklevel=3)
     return n

@@ -5,26 +5,18 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..core.layers import Causal, Conv
-from ..core.stacks import all_to_all
+from ..core.layers import Causal, Conv, Full
+from ..core.stacks import Attending, all_to_all
 from . import classes, signs
-from .family_fields import Family
+from .family_fields import CACHE_SIZE_KEYS, Family
 from .keys import Config, Keys, TwoSided
 from .known_families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
 from .loading import NO_RULE, ConfigObject, Source, load
+from .passed_over import SCHEDULE_KEYS, SIZE_KEYS, check_none_signals
 from .rules import WINDOW, Kinds
-from .unknown_family import WINDOW_KEYS, guessed_family
+from .unknown_family import guessed_family
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
-SIZE_KEYS = (*WINDOW_KEYS, "attention_chunk_size")
-CACHE_SIZE_KEYS = ("sliding_window", "attention_chunk_size")  # the cache reads these by itself
-SCHEDULE_KEYS = (
-    "sliding_window_pattern",
-    "_sliding_window_pattern",
-    "max_window_layers",
-    "_block_types",
-    "use_sliding_window",
-)
 # transformers' own all-full classes ignore these, but the code that comes with such a file may not.
 DOUBTFUL = re.compile(r"index_topk|bidirectional|prefix_lm|sparse_att|attn_config\.sliding_window")
 REMOTE_CODE = (
@@ -39,7 +31,7 @@ class Reading:
     stack: list[Causal]
     masks: list[Causal]  # the same, but a layer that reuses keys has the mask that it puts on them
     assumed: list[str]  # what was taken on trust, about code that the rules do not come from
-    unpriced: bool  # some layers attend, though they are read as ssm or conv
+    attending: Attending
     notes: list[str]
 
 
@@ -91,6 +83,11 @@ def _reading(config: Config, is_file: bool) -> Reading:
     # A layer that reuses keys reads an earlier layer's input, so it adds no reach.
     own = family.own_layers(c, kinds)
     stack = [*masks[:own], *[Conv(1)] * (len(masks) - own)]
+    if name in FAMILIES:
+        check_none_signals(name, family, c, masks)
+    hybrid = family.attend_beside_a_state(c, len(masks))
+    scoring = [Full() if k in hybrid else layer for k, layer in enumerate(masks)]
+    attending = Attending(scoring, caching=scoring[:own] + stack[own:])
 
     has_own_code = config.get("auto_map") or text.get("auto_map")
     remote = REMOTE_CODE + _one_key_more(stack) if has_own_code else ""
@@ -105,9 +102,8 @@ def _reading(config: Config, is_file: bool) -> Reading:
         if config.get(key) not in (None, text.get(key)):
             notes.append(f"{key} outside text_config is ignored")
     notes += _notes(name, family, c, kinds)
-    unpriced = family.attends_beside_state or own < len(masks)
     doubts = [x for x in (assumed or wrapped, remote) if x]
-    return Reading(config, stack, masks, doubts, unpriced, notes)
+    return Reading(config, stack, masks, doubts, attending, notes)
 
 
 def _one_key_more(stack: list[Causal]) -> str:
@@ -184,7 +180,7 @@ def _per_layer_keys(config: Config) -> list[str]:
 def _notes(name: str, family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:
     for key in _unused_sizes(family, c, kinds) + _unused_schedules(c, kinds):
         note = f"{key} is ignored: this {name} model's forward pass does not use it"
-        if key in CACHE_SIZE_KEYS and _cache_slides(family, c):
+        if key == _evicted_by(family, c, kinds):
             note += ". But transformers' cache does evict by it, so decoding reads only a window"
         elif "max_window_layers" in family.defaults and WINDOW not in kinds:
             note += ", unless use_sliding_window is on and max_window_layers leaves layers to slide"
@@ -194,12 +190,16 @@ def _notes(name: str, family: Family, c: Keys, kinds: Kinds) -> Iterator[str]:
         yield family.note
 
 
-def _cache_slides(family: Family, c: Keys) -> bool:
-    """The cache follows layer_types if there is one, whatever the model does."""
-    if not (family.all_full or family.cache_slides_anyway):
-        return False
+def _evicted_by(family: Family, c: Keys, kinds: Kinds) -> str | None:
+    """The stray key that the cache obeys. It follows layer_types if there is one, whatever the
+    model does."""
+    obeyed = CACHE_SIZE_KEYS if family.all_full else family.cache_obeys
+    if WINDOW in kinds and family.size_key(c, WINDOW) == "sliding_window":
+        return None
     names = c.values.get("layer_types")
-    return not isinstance(names, list) or any(re.search("sliding|chunked", str(x)) for x in names)
+    if isinstance(names, list) and not any(re.search("sliding|chunked", str(x)) for x in names):
+        return None
+    return next((key for key in obeyed if c[key] is not None), None)
 
 
 def _unused_sizes(family: Family, c: Keys, kinds: Kinds) -> list[str]:

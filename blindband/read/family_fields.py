@@ -1,7 +1,7 @@
 """What can be said of a model family, and the stack that follows for one of its configs."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from ..core.layers import SSM, Causal, Chunk, Conv, Full, Window
@@ -12,6 +12,8 @@ from .rules import CHUNK, CONV, FULL, POINTWISE, RECURRENT, WINDOW, Kinds, Mixin
 
 DEPTH = "num_hidden_layers"
 SHARED = "num_kv_shared_layers"
+# With no layer_types, transformers' cache evicts by the first of these that is set.
+CACHE_SIZE_KEYS = ("sliding_window", "attention_chunk_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,7 @@ class Family:
     short_list: Callable[[Keys], rules.LayerList] | None = None  # the list, from a short form
     amend: rules.Amendment | None = None
     shared_layers: int | None = None  # the default, if its last layers can reuse earlier keys
+    hybrid: rules.Layers | None = None  # the recurrent layers that have full attention too
 
     # The size of a window
     window: int | None = None  # the default
@@ -47,8 +50,7 @@ class Family:
     # What to tell the reader
     note: str = ""
     note_if: Mapping[str, str] = field(default_factory=dict)  # by the key that is set
-    cache_slides_anyway: bool = False  # by a stray window, as in every all-full family
-    attends_beside_state: bool = False  # so its recurrent layers are priced too low
+    cache_obeys: tuple[str, ...] = ()  # of CACHE_SIZE_KEYS; an all-full family's obeys both
 
     @property
     def all_full(self) -> bool:
@@ -106,6 +108,12 @@ class Family:
         if own <= 0 or set(kinds[:own]) != set(kinds):
             raise ValueError(f"{SHARED} leaves a layer with none to take keys from")
         return own
+
+    def attend_beside_a_state(self, c: Keys, depth: int) -> Container[int]:
+        """In a list, such a layer is called "hybrid"."""
+        if layer_list := self._layer_list(c):
+            return {k for k, name in enumerate(layer_list[1]) if name == "hybrid"}
+        return self.hybrid(c, depth) if self.hybrid else ()
 
     def size_key(self, c: Keys, kind: Mixing) -> str | None:
         """The key that holds the size of this kind of layer, if it has a size."""

@@ -6,7 +6,7 @@ A row holds all that is particular to its family. family_fields.py explains the 
 from dataclasses import replace
 
 from . import rules
-from .family_fields import DEPTH, Family
+from .family_fields import CACHE_SIZE_KEYS, DEPTH, Family
 from .rules import CHUNK, CONV, FULL, POINTWISE, RECURRENT, WINDOW, full_every, full_if, repeat
 
 
@@ -79,8 +79,10 @@ EXAONE4 = Family(
 )  # fmt: skip
 ZAMBA = Family(
     depth=76, rule=rules.all_recurrent, list_allows=(RECURRENT,),
-    list_keys=("layer_types", "layers_block_type"), attends_beside_state=True,
+    list_keys=("layer_types", "layers_block_type"), hybrid=rules.zamba_hybrids,
+    defaults={"attn_layer_period": 6, "attn_layer_offset": 4},
 )  # fmt: skip
+ONE_WINDOW = Family(depth=32, rule=rules.all_windows_if_set, cache_obeys=CACHE_SIZE_KEYS)
 FIRST_OF_FOUR = repeat(FULL, WINDOW, WINDOW, WINDOW)
 
 FAMILIES = ALL_FULL | {
@@ -88,24 +90,25 @@ FAMILIES = ALL_FULL | {
     "longcat_flash": Family(
         depth=28, depth_keys=(DEPTH, "num_layers"), amend=rules.two_attentions_a_block,
     ),
-    "mllama_text_model": Family(depth=40, rule=rules.mllama, cache_slides_anyway=True),
+    "mllama_text_model": Family(depth=40, rule=rules.mllama, cache_obeys=CACHE_SIZE_KEYS),
 
     # One window in every layer, if the file sets one
-    "mistral": Family(
-        depth=32, rule=rules.all_windows_if_set, window=4096, with_list_loads_as="ministral",
-    ),
-    "ministral3": Family(depth=34, rule=rules.all_windows_if_set),
-    "mixtral": Family(depth=32, rule=rules.all_windows_if_set),
-    "phi3": Family(depth=32, rule=rules.all_windows_if_set),
-    "phi4_multimodal": Family(depth=32, rule=rules.all_windows_if_set),
-    "phimoe": Family(depth=32, rule=rules.all_windows_if_set),
-    "starcoder2": Family(depth=30, rule=rules.all_windows_if_set),
+    "mistral": replace(ONE_WINDOW, window=4096, with_list_loads_as="ministral"),
+    "ministral3": replace(ONE_WINDOW, depth=34),
+    "mixtral": ONE_WINDOW,
+    "phi3": ONE_WINDOW,
+    "phi4_multimodal": ONE_WINDOW,
+    "phimoe": ONE_WINDOW,
+    "starcoder2": replace(ONE_WINDOW, depth=30),
 
     # Windows behind use_sliding_window
     "qwen2": QWEN,
     "qwen3": QWEN,
     "qwen2_moe": replace(QWEN, depth=24, rule=rules.switched(rules.odd_or_from_max_window_layers)),
-    "qwen3_moe": Family(depth=24, rule=rules.switched(lambda c, depth: ()), window=4096),
+    "qwen3_moe": Family(
+        depth=24, rule=rules.switched(lambda c, depth: ()), window=4096,
+        cache_obeys=("attention_chunk_size",),
+    ),
     "qwen2_vl_text": replace(QWEN_VL, flat_outer_type="qwen2_vl"),
     "qwen2_5_vl_text": replace(QWEN_VL, flat_outer_type="qwen2_5_vl"),
     "smollm3": Family(
@@ -167,7 +170,7 @@ FAMILIES = ALL_FULL | {
     "gpt_neo": Family(
         depth=24, depth_keys=(DEPTH, "num_layers"), list_allows=FULL_OR_WINDOW,
         list_keys=("attention_layers",), short_list=rules.gpt_neo_list,
-        window=256, window_keys=("window_size",),
+        window=256, window_keys=("window_size",), cache_obeys=CACHE_SIZE_KEYS,
     ),
     "gpt_oss": Family(  # its sinks are logits, not tokens
         depth=36, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=128,
@@ -199,7 +202,7 @@ FAMILIES = ALL_FULL | {
     "vaultgemma": Family(depth=26, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=4096),
 
     # Recurrent in every layer
-    "falcon_h1": Family(depth=32, rule=rules.all_recurrent, attends_beside_state=True),
+    "falcon_h1": Family(depth=32, rule=rules.all_recurrent, hybrid=lambda c, depth: range(depth)),
     "falcon_mamba": Family(depth=32, rule=rules.all_recurrent),
     "mamba": Family(depth=32, rule=rules.all_recurrent),
     "mamba2": Family(depth=64, rule=rules.all_recurrent),
@@ -209,7 +212,7 @@ FAMILIES = ALL_FULL | {
         rule=rules.all_recurrent,
     ),
     "zamba": ZAMBA,
-    "zamba2": replace(ZAMBA, depth=54),
+    "zamba2": replace(ZAMBA, depth=54, hybrid=rules.zamba2_hybrids),
 
     # Recurrences or convolutions among attention layers
     "bailing_hybrid": Family(

@@ -28,6 +28,7 @@ class Mixing(Enum):
 FULL, WINDOW, CHUNK, RECURRENT, CONV, POINTWISE = Mixing
 Kinds = list[Mixing]
 Rule = Callable[[Keys, int], Kinds]  # from the keys and the depth
+Layers = Callable[[Keys, int], Container[int]]  # some of them, from the same
 Amendment = Callable[[Keys, Kinds], Kinds]  # what a family does on top of its rule or its list
 LayerList = tuple[str, list[Any]]  # a key, and the name that it gives each layer
 
@@ -79,7 +80,7 @@ def all_windows_if_set(c: Keys, depth: int) -> Kinds:
     return [window_if_set(c)] * depth
 
 
-def switched(full: Callable[[Keys, int], Container[int]]) -> Rule:
+def switched(full: Layers) -> Rule:
     """Windows only if use_sliding_window is on, and then not in the layers that stay full."""
 
     def rule(c: Keys, depth: int) -> Kinds:
@@ -128,6 +129,16 @@ def bamba(c: Keys, depth: int) -> Kinds:
     return full_at(c.indices("attn_layer_indices"), depth, RECURRENT)
 
 
+def zamba_hybrids(c: Keys, depth: int) -> set[int]:
+    """The third layer, and then one in each period."""
+    first = 3 + c.number("attn_layer_offset", 0)
+    return {2, *range(first, depth, c.number("attn_layer_period"))}
+
+
+def zamba2_hybrids(c: Keys, depth: int) -> set[int]:
+    return {*range(6, 43, 6), 47, 51}
+
+
 def lfm2(c: Keys, depth: int) -> Kinds:
     full = range(depth) if c["full_attn_idxs"] is None else c.indices("full_attn_idxs")
     return full_at(full, depth, CONV)
@@ -142,7 +153,9 @@ def griffin(c: Keys, depth: int) -> Kinds:
 def kimi(c: Keys, depth: int) -> Kinds:
     """Its two lists count layers from 1."""
     nested = c["linear_attn_config"]
-    lists = Keys(nested if isinstance(nested, Mapping) else {})
+    if not isinstance(nested, Mapping | None):
+        raise ValueError(f"linear_attn_config must be an object, not {nested!r:.40}")
+    lists = Keys(nested or {})
     if not (lists.has("full_attn_layers") and lists.has("kda_layers")):
         return full_at(range(4, depth, 4), depth, RECURRENT)
     full, recurrent = lists.indices("full_attn_layers"), lists.indices("kda_layers")
@@ -174,6 +187,8 @@ def modernbert(c: Keys, depth: int) -> Kinds:
 
 def dory(c: Keys, depth: int) -> Kinds:
     """The middle layers run n_recurrent_loops times, and each run adds reach."""
+    if c["recurrent_kv_cache_mode"] not in (None, "per_loop"):
+        raise ValueError("recurrent_kv_cache_mode makes the loops share a cache, which has no rule")
     names = c.items("layer_types")
     step = 2 if "mlp" in names else 1  # saved files count attention and MLP apart
     if names:

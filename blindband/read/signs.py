@@ -15,11 +15,15 @@ RECURRENT_KEY = (
 )
 SCHEDULE_KEY = r"pattern|every_n|(attn|attention)_(layer|interval)|layer_group"
 LOOP_KEY = r"recurren|recursi|loop|cycles|steps|repeat|passes|iterations|unroll"
+WINDOW_KEY = r"window|slid|swa(?!p)|chunk|dilat|local_(att|size|context|block|layer)"
+SHARED_CACHE_KEY = (
+    r"(kv|cache)_(cache_)?(shar|reus|source)|(shar|reus)[a-z]*_(kv|cache)|(^|_)cla(_|$)|yoco"
+    r"|cross_layer"
+)
 SIGN_KEY = re.compile(
-    rf"{RECURRENT_KEY}|{SCHEDULE_KEY}|{LOOP_KEY}|window|slid|swa|chunk|spars|local|global|dilat"
+    rf"{RECURRENT_KEY}|{SCHEDULE_KEY}|{LOOP_KEY}|{WINDOW_KEY}|{SHARED_CACHE_KEY}|spars|local|global"
     r"|stride|index_|indexer|bidirectional|prefix_lm|(layers?|blocks?|attn|attention)_types?|cca_"
-    r"|sink(?!horn)|meta_tokens|kv_shar|shared_kv|cross_attention_layers|compress|moba|nsa_|mem_len"
-    r"|token_shift"
+    r"|sink(?!horn)|meta_tokens|cross_attention_layers|compress|moba|nsa_|mem_len|token_shift"
 )
 # Keys that may look like a sign, or hold one, and are about something other than mixing positions
 OTHER_MATTER = re.compile(

@@ -44,6 +44,8 @@ def parse(text: str) -> list[Causal]:
     """The layers that stack text names. The text is parsed, never evaluated."""
     if not isinstance(text, str) or not 0 < len(text.strip()) <= MAX_TEXT:
         raise ValueError(f"stack text is 1 to {MAX_TEXT:,} characters, {EXAMPLE}")
+    if "#" in text:  # if a shell or YAML has joined the lines, it hides the layers after it
+        raise ValueError("stack text cannot hold a comment: remove each # and its remark")
     typed = " ".join(text.split())
     if grouped := re.search(r"(?i)(?<![*\w])\d+,\d{3}(?= ?[km]? ?[,)])", typed):
         raise ValueError(

@@ -104,9 +104,9 @@ def test_one_rule_serves_flex_attention_and_mask(name):
         bb.assert_kernel(kernel, *arrays(batch=2), bb.Window(8))
 
 
-def test_a_torch_rule_that_depends_on_the_head_gives_no_false_blind_in_silence():
+def test_a_torch_rule_that_depends_on_the_head_gives_no_false_blind():
     assert bb.reach([bb.Mask(RULES["by head"], heads=4)], 64) == [(48, 63)]
-    with pytest.warns(UserWarning, match="depends on h"):
+    with pytest.raises(ValueError, match="depends on h"):
         bb.reach([bb.Mask(RULES["by head"])], 64)
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import blindband as bb
+from blindband.tests.read.configs import F, S
 from peers import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -79,10 +80,11 @@ def faults(w, rng):
     }  # fmt: skip
 
 
-@pytest.mark.parametrize(("name", "w"), [("mistral", 4096), ("gemma3_text", W), ("gpt_oss", 128)])
+@pytest.mark.parametrize(("name", "w"), [("mistral", 4096), ("gemma4_text", W), ("gpt_oss", 128)])
 def test_a_right_model_passes_in_calls_that_do_not_grow_with_its_window(name, w):
-    keys = {"sliding_window_pattern": 2} if name == "gemma3_text" else {}
-    built, calls = model(name, w, depth=1 if name == "mistral" else 2, **keys), []
+    reusing = {"layer_types": [S, F, S, F], "num_kv_shared_layers": 2}
+    keys = {"mistral": {"depth": 1}, "gemma4_text": {"depth": 4, **reusing}}.get(name, {})
+    built, calls = model(name, w, **keys), []
     built.get_input_embeddings().register_forward_hook(lambda m, a, out: calls.append(out.shape[1]))
     if name == "mistral":
         built.set_attn_implementation("sdpa")

@@ -1,10 +1,11 @@
 """The config reader's test cases, against the models that transformers builds from them."""
 
 import json
+import warnings
 from contextlib import suppress
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, DynamicCache
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import blindband as bb
@@ -47,3 +48,18 @@ def test_a_config_object_and_a_nested_mistral_are_read_as_transformers_builds_th
     assert (
         bb.from_config(tiny.config(inner)) == bb.from_config(inner) == bb.parse("full, window(6)")
     )
+
+
+@pytest.mark.parametrize(
+    "name", "llama mistral mixtral phi3 starcoder2 gpt_neo qwen2 qwen3_moe gemma2 jamba".split()
+)
+def test_a_stray_key_is_said_to_evict_just_if_the_cache_obeys_it(name):
+    window, chunk = {"sliding_window": 5}, {"attention_chunk_size": 7}
+    for stray in (window, chunk, window | chunk):
+        keys = {"model_type": name, **stray}
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always")
+            in_use = {layer.extent for layer in bb.from_config(keys)}
+        said = {stray[str(x.message).split()[0]] for x in notes if "evict" in str(x.message)}
+        layers = DynamicCache(config=tiny.config(keys)).layers
+        assert said == {getattr(x, "sliding_window", None) for x in layers} & {5, 7} - in_use

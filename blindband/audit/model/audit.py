@@ -28,7 +28,7 @@ from .caching import CacheAudit
 from .generate import Generation, prefill_chunk_size
 from .harness import Harness, NoCache
 from .layerwise import LayerReach, Notes
-from .positions import SHORT_N, Positions
+from .positions import Positions
 from .trials import Block, Trials
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
@@ -54,18 +54,20 @@ def assert_model(
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
     masks: Sequence[Layer] | None = reading.masks if reading else None
     positions = Positions(model, n)
-    check_context(layers, positions.short)
+    short = positions.short(masks or layers)
+    check_context(layers, short)
 
     audit = ModelAudit(model, layers, masks, chunked, atol)
     with _evaluating(model), audit.progress.shown():
-        harness = audit.check(positions.short, edges_of(audit.masks), is_long=False)
+        harness = audit.check(short, [x for x in edges_of(audit.masks) if x < short], is_long=False)
         bounds = [*audit.masks, *audit.evictions]
         chunk_size = prefill_chunk_size(model)
         cut = [Chunk(chunk_size)] if chunk_size else []  # a prompt's first chunk ends at an edge
         n = positions.long(bounds + cut)
-        if n > positions.short:
+        if n > short:
             check_context(layers, n)
-            audit.check(n, edges_of(bounds + cut), is_long=True)
+            unpassed = [x for x in edges_of(bounds + cut) if short - PAST_AN_EDGE < x < n]
+            audit.check(n, unpassed or [n - PAST_AN_EDGE], is_long=True)
     if audit.refusals:
         raise audit.refusals[0]
     positions.refuse_too_wide(bounds)
@@ -105,9 +107,6 @@ class ModelAudit:
 
     def check(self, n: int, edges: list[int], is_long: bool) -> Harness:
         """Raises at the first fault."""
-        edges = [edge for edge in edges if edge < n]
-        if is_long:  # the short run has passed the others
-            edges = [edge for edge in edges if edge + PAST_AN_EDGE > SHORT_N] or [n - PAST_AN_EDGE]
         with ExitStack() as hooks:
             self.progress.step = f"assert_model: each layer's reach, on {n:,} tokens"
             harness = Harness(self.model, n, hooks, is_long)

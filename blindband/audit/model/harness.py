@@ -56,6 +56,9 @@ class Harness:
         self.axes: dict[Any, int] = {}  # where each part has its positions
         self.barred: Bools | None = None  # the tokens that the model never gives
 
+        if is_long and (head := model.get_output_embeddings()):
+            # With logits_to_keep, Gemma 4 would skip the other positions in its last layers too.
+            undo.enter_context(head.register_forward_pre_hook(_last_position_only))
         calls, eps = self._trace()
         self.precision = precision_with(eps)
         self.layers = self._layers(calls)
@@ -106,8 +109,6 @@ class Harness:
             # transformers 4's Mamba counts its convolution's slots first.
             slots = self.model.config.conv_kernel if "cache_params" in options else 0
             options["cache_position"] = places + slots
-        if self.is_long and "logits_to_keep" in self.takes:
-            options["logits_to_keep"] = 1
         ids = self.torch.tensor(tokens[None, self.at], device=self.device)
         return attempt("the model", self.model, input_ids=ids, return_dict=True, **options)
 
@@ -171,6 +172,10 @@ def cache_in(out: Any) -> Any:
     """The cache in what a model or `generate` returned, or None."""
     cache = next((out[x] for x in CACHES if out.get(x) is not None), None)
     return getattr(cache, "self_attention_cache", cache)
+
+
+def _last_position_only(head: Any, args: Any) -> Any:
+    return (args[0][..., -1:, :], *args[1:]) if args else None
 
 
 def _pooled(rows: Floats) -> Floats:

@@ -11,6 +11,7 @@ from ..edges import PAST_AN_EDGE, edges_of
 
 FEWEST_N = 4
 SHORT_N = 48  # positions that are each changed and cut at. Past them, only the edges are.
+BEFORE_A_LONG_RUN = 32  # fewer of them suffice then
 WIDEST = 8192  # of the windows that are tried unasked
 MOST_N = 2 * WIDEST
 SPARE_ROWS = 2  # that OPT's and BART's tables of positions have before position 0
@@ -27,7 +28,11 @@ class Positions:
         self.asked = None if n is None else whole_number("n", n, FEWEST_N, MOST_N)
         if self.asked and self.most and self.asked > self.most:  # it would end the use of a GPU
             raise ValueError(f"n is {n}, but the model has only {self.most} positions")
-        self.short = min(SHORT_N, self.asked or self.most or SHORT_N)
+
+    def short(self, layers: Sequence[Layer]) -> int:
+        """For the run in which every position is tried."""
+        n = self.long(layers)
+        return n if n <= SHORT_N else BEFORE_A_LONG_RUN
 
     def reachable(self, layers: Sequence[Layer]) -> list[Layer]:
         """The bounded layers, but for those as long as the model's context: they have no edge."""
@@ -40,7 +45,7 @@ class Positions:
             return self.asked
         tried = [x for x in self.reachable(layers) if (x.extent or 0) <= WIDEST]
         wanted = max(edges_of(tried), default=0) + PAST_AN_EDGE
-        return min(max(wanted, self.short), self.most or MOST_N, MOST_N)
+        return min(max(wanted, SHORT_N), self.most or MOST_N, MOST_N)
 
     def refuse_too_wide(self, layers: Sequence[Layer]) -> None:
         """Unless n= was given to pass it."""

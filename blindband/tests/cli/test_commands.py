@@ -70,12 +70,12 @@ def test_a_band_under_auto_map_says_how_far_one_key_more_would_move_it(
 
 @pytest.mark.parametrize(
     ("states", "decay"),
-    [("ssm(0.5), ssm", None), ("ssm", None), ("ssm(0.9)", "0.9"), ("ssm(.5), SSM(a=.7)", "0.7")],
+    [("ssm(0.5), ssm", None), ("ssm", None), ("ssm(0.9)", "0.9"), ("ssm(.5), SSM(a=.7)", "")],
 )
 def test_a_states_weights_are_printed_only_for_a_decay_that_was_given(printed, states, decay):
     out = printed(f"closure.py --stack 'window(8), {states}' --no-measure")
     assert re.findall(r"weight, ([\d.]+)\^", out) == ([decay] if decay else [])
-    assert ("depends on how fast" in out) == (not decay)
+    assert ("depends on how fast" in out) == (decay is None)
 
 
 def test_closure_speaks_of_the_outputs_own_past_and_ignores_no_flag_in_silence(run):
@@ -84,11 +84,17 @@ def test_closure_speaks_of_the_outputs_own_past_and_ignores_no_flag_in_silence(r
     assert not run("closure.py --stack 'window(8)' --decay 0.5")[2]
 
 
-@pytest.mark.parametrize("name", ["falcon_h1", "zamba2", "gemma3n", "jamba"])
-def test_attention_that_is_priced_at_zero_gets_a_note(ask, tmp_path, name):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
-    notes = ask(f"closure.py --config {tmp_path} --no-measure")["notes"]
-    assert ["prices are too low" in note for note in notes] == [True] * (name != "jamba")
+@pytest.mark.parametrize(
+    ("stack", "is_lost"),
+    [
+        ("'window(8)*2, ssm(0.9)' --context 256", True),
+        ("'ssm(0.9)*24' --context 256", False),  # paths through several states add up
+        ("'window(200), ssm(0.9)' --context 256", False),  # the window does most of the way
+    ],
+)
+def test_float32_is_said_to_lose_a_path_only_if_the_jacobian_agrees(ask, printed, stack, is_lost):
+    assert ("float32 rounds away" in printed(f"closure.py --stack {stack} --no-measure")) == is_lost
+    assert (bb.influence(stack.split("'")[1], 256)[0] < 2**-23) == is_lost
 
 
 def test_a_depth_cuts_the_users_own_stack_for_every_answer(ask):
@@ -146,7 +152,7 @@ def test_numbers_read_as_people_type_them(ask, typed):
 
 
 def test_the_planner_says_what_cannot_work_and_what_needs_no_work(printed):
-    assert printed("closure.py --stack 'chunk(16)*3'").count("cannot work") == 2
+    assert printed("closure.py --stack 'chunk(16)*3'").count("cannot work") == 3
     out = printed("closure.py --stack 'window(4)*2, ssm, full' --no-measure")
     assert "Nothing is blind. Layer 3 of 4, ssm, is the first" in out
 

@@ -53,6 +53,7 @@ def test_every_field_of_closure(ask, seed):
         measured = {"band_min": near(band.min()), "band_max": near(band.max()), "underflow": []}
         added[name] = {"blind": [] if top else [[4, 41]], "measured": measured}
     ways = {"none": own, "depth": "window(8, sinks=4)*9", "window": "window(21, sinks=4)*3"}
+    ways["stride"] = "window(8, sinks=4)*2, window(8, sinks=4, stride=15)"
     ways |= {"full": f"{own}, full", "ssm": own, "all_full": "full*3"}
     assert ask(f"closure.py --context 64 --depth 3 --decay 0.5 --seed {seed}") == {
         "context": 64,
@@ -69,6 +70,7 @@ def test_every_field_of_closure(ask, seed):
         },
         "closing_depth": 9,
         "closing_window": 21,
+        "closing_stride": 15,
         "ways": {name: bill(text) for name, text in ways.items()},
         "notes": [],
         "disagreements": [],

@@ -156,7 +156,8 @@ def test_closures_tables_are_its_json(printed, ask):
         band = data["added"][key]["measured"]
         assert f"\n{name} {band['band_min']:.2e} {band['band_max']:.2e}\n" in out
     names = ["as it is 38", "more depth: 9 layers 0", "a wider window: 21 keys 0"]
-    names += ["one full layer 0", "one SSM layer 0", "full in every layer 0"]
+    names += ["a stride in layer 3: 15 0", "one full layer, added 0", "one SSM layer, added 0"]
+    names += ["full in every layer 0"]
     for name, way in zip(names, data["ways"].values(), strict=True):
         assert f"\n{name} {way['scores']:,} {way['cached_peak']:,}\n" in out
 
@@ -178,7 +179,7 @@ def test_a_power_of_ten_is_written_as_python_writes_it():
 def test_a_band_that_only_the_stacks_own_state_closes_is_said_to_be_faint(
     printed, script, tmp_path
 ):
-    out = printed(f"{script} --stack ssm(0.5),window(8,4)*8,ssm(0.9) --no-measure")
+    out = printed(f"{script} --stack window(8,4)*8,ssm(0.9) --no-measure")
     assert "Only a recurrent state connects the band [4, 198]" in out
     assert re.search(rf"0.9\^\(i-j\) +{0.9**57:.2e} +{0.9**154:.2e} +{0.9**251:.2e}\n", out)
     assert "recurrent state connects" not in printed(f"{script} --stack ssm,full --no-measure")

@@ -45,15 +45,16 @@ def test_a_rule_allows_what_any_head_allows():
     assert bb.reach([layer], 10) == [(5, 5), (7, 7), (9, 9)]
 
 
-def test_a_rule_that_depends_on_the_head_or_the_batch_row_is_not_read_in_silence():
+def test_a_rule_that_depends_on_the_head_or_the_batch_row_is_refused():
     def by_head(b, h, q, kv):
         return (kv <= q) & (q - kv < np.array([2, 2, 2, 16])[h])
 
     assert bb.reach([bb.Mask(by_head, heads=4)], 64) == [(48, 63)]
-    with pytest.warns(UserWarning, match="depends on h.*heads=H"):
+    with pytest.raises(ValueError, match="depends on h.*heads=H"):
         bb.reach([bb.Mask(by_head)], 64)
-    with pytest.warns(UserWarning, match="depends on b"):
+    with pytest.raises(ValueError, match="depends on b"):
         bb.reach([bb.Mask(lambda b, h, q, kv: q - kv == b)], 64)
+    assert bb.reach(bb.Mask(lambda b, h, q, kv: by_head(b, 0, q, kv)), 64) == [(62, 63)]
 
 
 def test_a_rule_is_asked_about_no_batch_row_or_head_that_it_was_not_said_to_have():
@@ -71,11 +72,11 @@ def test_a_rule_is_asked_about_no_batch_row_or_head_that_it_was_not_said_to_have
 
 @pytest.mark.parametrize(("axis", "name"), [(0, "b"), (1, "h")])
 @pytest.mark.parametrize("odd", [0, 1, 7])
-def test_one_odd_head_or_batch_row_is_enough_for_that_warning(axis, name, odd):
+def test_one_odd_head_or_batch_row_is_enough_for_that_refusal(axis, name, odd):
     def rule(*indices):
         return (indices[axis] == odd) & (indices[3] == 0)
 
-    with pytest.warns(UserWarning, match=f"depends on {name}"):
+    with pytest.raises(ValueError, match=f"depends on {name}"):
         bb.reach([bb.Mask(rule)], 64)
 
 

@@ -92,6 +92,6 @@ def test_prices_stay_exact_past_what_a_float_holds():
         assert plan.price([layer], n, 1) == (n * (n + 1) // 2, n)
 
 
-def test_the_peak_of_many_unrelated_chunks_is_bounded_from_above():
+def test_the_peak_of_many_unrelated_chunks_is_not_guessed():
     sizes = range(1000, 1100)
-    assert plan.cached_peak([bb.Chunk(c) for c in sizes], 10**8) == sum(sizes)
+    assert plan.cached_peak([bb.Chunk(c) for c in sizes], 10**8) is None

@@ -331,3 +331,54 @@ def test_a_file_that_is_no_config_is_refused(tmp_path, data, cause):
     (tmp_path / "config.json").write_bytes(data)
     with pytest.raises(ValueError, match=cause):
         bb.from_config(tmp_path)
+
+
+SIGNALS = {
+    "sliding_windows": [0, 6, 3, 3],
+    "rswa_window": 128,
+    "use_cla": True,
+    "num_loops": 2,
+    "total_ut_steps": 4,
+    "kv_sharing_modes": ["own", "reuse"],
+    "num_shared_kv_layers": 1,
+    "attn_config": {"local_window": 5},
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("keys", [keys for keys, _ in CASES if "text_config" not in keys])
+def test_no_known_family_passes_over_a_window_a_loop_or_a_shared_cache(keys):
+    for key, value in SIGNALS.items():
+        with pytest.raises(ValueError, match=key):
+            bb.from_config(keys | {key: value})
+        assert bb.from_config(keys | {key: None}) == bb.from_config(keys)
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        {"sliding_windows": [6, 6, 6, 0]},
+        {"sliding_window_layers": [0, 1, 2]},
+        {"interleaved_sliding_window": 6},
+        {"mtp_sliding_windows": [3]},
+        {"use_cla": False, "cla_share_factor": 2},
+        {"num_loops": 1},
+        {"no_repeat_ngram_size": 3},
+        {"dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}},
+    ],
+)
+def test_a_signal_that_changes_nothing_is_not_refused(idle):
+    assert bb.from_config(config("exaone_moe", 4, 6, **idle)) == bb.parse("window(6)*3, full")
+
+
+@pytest.mark.parametrize(
+    ("keys", "key"),
+    [
+        (config("dory", recurrent_kv_cache_mode="last_loop"), "recurrent_kv_cache_mode"),
+        (config("kimi_linear", 4, linear_attn_config=[1]), "linear_attn_config"),
+        (config("novel", 2, use_cla=True, **DECODER), "use_cla"),
+    ],
+)
+def test_a_value_that_has_no_rule_is_refused_by_name(keys, key):
+    with pytest.raises(ValueError, match=key):
+        bb.from_config(keys)

@@ -1,3 +1,6 @@
+import random
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -78,3 +81,18 @@ def test_text_is_never_evaluated(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="expected a number"):
         bb.parse("window(open('made', 'w').write('x'))")
     assert not list(tmp_path.iterdir())
+
+
+def test_text_that_is_accepted_loses_no_layer():
+    noise = [*"#\\'\";:\n\r\t\f\0\x1a\u2028\ufeff()[],", "if ", " or ", "//", "# local\\n", "..."]
+    rng, accepted = random.Random(0), 0
+    for _ in range(3000):
+        parts = ["window(8)", ",", "full", ",", "conv(2)"]
+        for _ in range(rng.randint(1, 3)):
+            parts.insert(rng.randint(0, len(parts)), rng.choice(noise))
+        with suppress(ValueError):
+            assert bb.parse("".join(parts)) == [bb.Window(8), bb.Full(), bb.Conv(2)]
+            accepted += 1
+    assert accepted > 100
+    with pytest.raises(ValueError, match="comment"):
+        bb.parse("window(8)*4,  # local\n full")
