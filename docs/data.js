@@ -2,7 +2,7 @@
 const DATA = {
  "needle": {
   "model": "window(8, sinks=4)*3 and a top layer",
-  "method": "Each model has four layers. The first three have a window of 8 and 4 sinks, and its chart names the fourth. A token has 32 features, attention has 2 heads, and there is no position encoding. An SSM scales down each token that it adds to its sum, by 0.1 for a decay of 0.9 and by 0.01 for 0.99, so that the sum stays small. Each model was trained with AdamW for 400 steps of 64 sequences, and then tested on 64 new sequences for each position of the needle. The chart shows the mean over 3 such runs.",
+  "method": "Each model has four layers. The first three have a window of 8 and 4 sinks, and the models differ only in the fourth. A token has 32 features, attention has 2 heads, and there is no position encoding. An SSM scales down each token that it adds to its sum, by 0.1 for a decay of 0.9 and by 0.01 for 0.99, so that the sum stays small. Each model was trained with AdamW for 400 steps of 64 sequences, and then tested on 64 new sequences for each position of the needle. The chart shows the mean over 3 such runs.",
   "seeds": [0,1,2],
   "context": 128,
   "chance": 0.125,

@@ -100,12 +100,12 @@ def experiment(seeds: int = 3, steps: int = STEPS) -> dict[str, Any]:
     return {
         "model": f"{BELOW} and a top layer",
         "method": "Each model has four layers. The first three have a window of 8 and 4 sinks, and"
-        f" its chart names the fourth. A token has {WIDTH} features, attention has {HEADS} heads,"
-        " and there is no position encoding. An SSM scales down each token that it adds to its sum,"
-        " by 0.1 for a decay of 0.9 and by 0.01 for 0.99, so that the sum stays small. Each model"
-        f" was trained with AdamW for {steps} steps of {BATCH} sequences, and then tested on"
-        f" {TRIALS} new sequences for each position of the needle. The chart shows the mean over"
-        f" {seeds} such runs.",
+        f" the models differ only in the fourth. A token has {WIDTH} features, attention has"
+        f" {HEADS} heads, and there is no position encoding. An SSM scales down each token that it"
+        " adds to its sum, by 0.1 for a decay of 0.9 and by 0.01 for 0.99, so that the sum stays"
+        f" small. Each model was trained with AdamW for {steps} steps of {BATCH} sequences, and"
+        f" then tested on {TRIALS} new sequences for each position of the needle. The chart shows"
+        f" the mean over {seeds} such runs.",
         "seeds": list(range(seeds)),
         "context": N,
         "chance": 1 / CLASSES,

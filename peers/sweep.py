@@ -115,7 +115,7 @@ def files(model_type: str, stray_window: bool = True) -> Iterator[tuple[str, Key
 
 def is_attention(f: Any, args: Any) -> bool:
     """Whether this call is a softmax over the N positions, and perhaps a sink logit."""
-    shape = args[0].shape if "softmax" in f.__name__ else ()
+    shape = args[0].shape if "softmax" in f.__name__ else []
     return len(shape) > 2 and shape[-2] == N <= shape[-1]
 
 

@@ -16,7 +16,7 @@ const samples = (lo, hi) => range(CURVE_POINTS + 1, k => lo + (hi - lo) * k / CU
 /** Why nothing is blind under the top layer. */
 function noBandText(settings) {
   const alone = windowsAlone(settings);
-  return `${alone.band.length ? "Your stride closes the band" : "The windows leave nothing blind"} ${forOutput(alone)}`;
+  return `${alone.band.length ? "Your stride closes the band" : "The windows leave no input blind"} ${forOutput(alone)}`;
 }
 
 function drawDecay(figure, settings) {
@@ -59,30 +59,40 @@ function drawDecay(figure, settings) {
   };
 }
 
-/** The rows of closure.py's table, and one for a stride, for windows alone. With a window of 1, no depth helps. */
+/** The rows of closure.py's table, for windows alone. With a window of 1, no depth helps. */
 function waysToClose({layer, depth, i}) {
-  const windows = [layer, depth], stride = closingStride(layer, depth);
-  const deeper = closingDepth(layer, i), w = closingWindow(layer, depth, i);
+  const windows = [layer, depth], strided = {...layer, stride: closingStride(layer, depth)};
+  const deeper = closingDepth(layer, i), wider = {...layer, w: closingWindow(layer, depth, i)};
   const pastTheControl = deeper > SETTINGS.depth.most ? ", too many to draw here" : "";
+  const deepened = {name: `More layers: ${count(deeper)}${pastTheControl}`, stack: [[layer, deeper]]};
   return [
-    ...deeper ? [{name: `More layers: ${count(deeper)}${pastTheControl}`, stack: [[layer, deeper]]}] : [],
-    {name: `A wider window: ${count(w)}`, stack: [[{...layer, w}, depth]]},
-    {name: `A stride of ${count(stride)}`, stack: [[{...layer, stride}, depth]], stride},
-    {name: "One full layer on top", stack: [windows, [FULL, 1]], topKind: "full"},
-    {name: "One SSM on top", stack: [windows], topKind: "ssm"},
+    ...deeper ? [{...deepened, blind: blindCount(layer, deeper, i)}] : [],
+    {name: `A wider window: ${count(wider.w)}`, stack: [[wider, depth]], blind: blindCount(wider, depth, i)},
+    {
+      name: `A stride of ${count(strided.stride)} in the top layer`,
+      stack: [[layer, depth - 1], [strided, 1]], blind: blindCount(strided, depth, i),
+    },
+    {name: "One full layer on top", stack: [windows, [FULL, 1]], blind: 0, topKind: "full"},
+    {name: "One SSM on top", stack: [windows], blind: 0, topKind: "ssm"},
   ];
 }
 
-/** The windows alone, then one change to them in each row. The reader's own stride is such a change. */
+/** The windows alone, then one change to them in each row. With a stride, the reader's stack needs a row of its own. */
 function priceRows(settings) {
-  const alone = windowsAlone(settings), {layer, depth, topKind} = stackOf(settings), {stride} = layer;
-  const ways = waysToClose(alone).filter(way => (alone.band.length || way.topKind === topKind) && way.stride !== stride);
-  const noStride = way => stride && !way.stride ? ", no stride" : "";
+  const alone = windowsAlone(settings), {layer, depth, topKind, gaps} = stackOf(settings), {stride} = layer;
+  const isYours = way => !stride && (way.topKind ?? null) === topKind;
+  const ways = waysToClose(alone).map(way => ({...way, isChosen: way.topKind && isYours(way)}));
+  const onTop = {full: " and a full layer", ssm: " and an SSM"}[topKind] ?? "";
+  const yours = {
+    name: `Your stride of ${count(stride)}${onTop}`, blind: sizeOf(gaps), topKind, isChosen: true,
+    stack: [[layer, depth], [FULL, topKind === "full" ? 1 : 0]],
+  };
+  const first = {name: `Your ${counted(depth, "window layer")} alone`, stack: [[alone.layer, depth]], blind: sizeOf(alone.band)};
   return [
-    {name: `Your ${counted(depth, "window layer")} alone`, stack: [[alone.layer, depth]], isChosen: !stride && !topKind},
-    ...stride ? [{name: `Your stride of ${count(stride)}`, stack: [[layer, depth]], isChosen: true}] : [],
-    ...ways.map(way => ({...way, name: way.name + noStride(way), isChosen: way.topKind === topKind})),
-    {name: "Full in every layer", stack: [[FULL, depth]]},
+    {...first, isChosen: isYours(first)},
+    ...stride ? [yours] : [],
+    ...ways.filter(way => alone.band.length || way.isChosen),
+    {name: "Full in every layer", stack: [[FULL, depth]], blind: 0},
   ];
 }
 
@@ -97,16 +107,17 @@ function drawPrices(figure, settings) {
   );
   figure.querySelector("tbody").replaceChildren(...priceRows(settings).map(way => element(
     "tr", {className: way.isChosen ? "chosen" : ""}, element("th", {scope: "row"}, way.name),
-    cell(way, "scores"), cell(way, "cached"),
+    element("td", {}, count(way.blind)), cell(way, "scores"), cell(way, "cached"),
   )));
 
   const finding = !alone.band.length ? [`${noBandText(settings)}.`] : [
-    `One full layer on the windows alone closes the band, at ${times([windows, [FULL, 1]])} times their scores.`,
-    `Without it, they leave output ${count(i)} blind to ${counted(sizeOf(alone.band), "input")}.`,
+    `One full layer closes the band, and multiplies the windows’ attention scores by ${times([windows, [FULL, 1]])}.`,
+    `Without it, the windows leave output ${count(i)} blind to ${counted(sizeOf(alone.band), "input")}.`,
   ];
   if (layer.stride) {
-    const blind = band.length ? counted(sizeOf(band), "input") : "nothing";
-    finding.push(`Your stride leaves ${blind} blind, at ${times([[layer, depth]])} times their scores.`);
+    const blind = band.length ? counted(sizeOf(band), "input") : "no input";
+    const added = price([[layer, depth]], n).scores - price([windows], n).scores;
+    finding.push(`Your stride alone leaves ${blind} blind, and adds ${counted(added, "score")}.`);
   }
   return {finding};
 }

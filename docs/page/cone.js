@@ -88,11 +88,12 @@ function depthFinding(stack) {
   const {layer, topKind, band, i} = stack, depth = closingDepth(layer, i);
   const stride = layer.stride ? ` with a stride of ${count(layer.stride)}` : "";
   if (topKind) {
-    const top = topKind === "full" ? "full layer" : "SSM", blind = band.length ? counted(sizeOf(band), "input") : "nothing";
-    return `Without the ${top} on top, the windows${stride} would leave it blind to ${blind}.`;
+    const top = topKind === "full" ? "full layer" : "SSM";
+    const fate = band.length ? `leave it blind to ${counted(sizeOf(band), "input")}` : "still connect it to every earlier input";
+    return `Without the ${top} on top, the windows${stride} would ${fate}.`;
   }
   if (!depth) return "More layers would not help, because a window of 1 passes nothing on.";
-  return `To leave nothing blind ${forOutput(stack)}, it takes ${counted(depth, "window layer")}${stride}.`;
+  return `To leave no input blind ${forOutput(stack)}, it takes ${counted(depth, "window layer")}${stride}.`;
 }
 
 function modelFinding(button) {

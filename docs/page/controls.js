@@ -27,7 +27,11 @@ function stopsOf(key, settings) {
   const values = key === "position"
     ? range(POSITION_STOPS + 1, k => k * most / POSITION_STOPS)
     : range(STOPS_A_DOUBLING * Math.log2(most) + 1, k => 2 ** (k / STOPS_A_DOUBLING));
-  return [...new Set([least, ...values.map(value => nearestAllowed(key, value, settings))])];
+  if (key === "depth") {  // the captions name the depth that closes the band
+    const {layer, i} = stackOf(settings);
+    values.push(closingDepth(layer, i) ?? least);
+  }
+  return [...new Set([least, ...values.map(value => nearestAllowed(key, value, settings))])].sort((a, b) => a - b);
 }
 
 /** The value to use for what was typed, and a complaint if it is not what was asked for. */
@@ -49,13 +53,13 @@ function numberControl(box, key, name, change) {
   const slider = element("input", {type: "range", ariaLabel: name});
   box.classList.add("number");
   box.replaceChildren(element("label", {}, name, field), slider);
-  let shown;
-  moveFromBox(box, slider, () => {
-    const value = shown[key];
-    return () => change({[key]: value});
-  });
+  let isFirstClick = false;  // it selects the number, so that typing replaces it. The next places the caret.
+  field.onfocus = () => { isFirstClick = true; };
+  field.onclick = () => {
+    if (isFirstClick && field.selectionStart === field.selectionEnd) field.select();
+    isFirstClick = false;
+  };
   return settings => {
-    shown = settings;
     const stops = stopsOf(key, settings), value = valueOf(key, settings);
     field.value = slider.ariaValueText = count(value);
     slider.max = stops.length - 1;

@@ -48,12 +48,13 @@ class Sheet {
     return this.add("circle", style, {cx, cy, r});
   }
 
-  /** Text, moved sideways if that is needed to keep it in the picture. */
+  /** Text, moved sideways or narrowed if that is needed to keep it in the picture. */
   text(words, x, y, style = "soft", anchor = "middle") {
     const font = RULER.font = style.includes("finding") ? FINDING_FONT : LABEL_FONT;
     const {width} = RULER.measureText(words), before = {start: 0, middle: 0.5, end: 1}[anchor];
     const left = clamp(x - before * width, 0, this.width - width);
-    this.add("text", style, {x: left, y, style: `font: ${font}`}).textContent = words;
+    const narrowed = width > this.width ? {textLength: this.width, lengthAdjust: "spacingAndGlyphs"} : {};
+    this.add("text", style, {x: left, y, style: `font: ${font}`, ...narrowed}).textContent = words;
   }
 
   xAxis(x, y, title, ticks = wholeTicks(x.lo, x.hi, this.width / TICK_ROOM)) {

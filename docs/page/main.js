@@ -27,8 +27,7 @@ function commandsFor(settings) {
   const decay = band.length ? ` --decay ${settings.top.match(/[\d.]+/) ?? DECAYS[0].a}` : "";
   // closure.py prints the table of prices, which starts from the windows alone.
   return command("reachable", windows(layer.stride) + (topKind ? `, ${settings.top}` : ""))
-    + command("closure", windows(0), decay)
-    + (windowsAlone(settings).band.length ? command("reachable", windows(closingStride(layer, depth))) : "");
+    + command("closure", windows(0), decay);
 }
 
 /** Only a sentence that has changed is replaced, so that a screen reader repeats no other. */
@@ -74,7 +73,8 @@ const settingsText = keys => series(keys.map(key => {
 }));
 
 const topOf = thing => thing.getBoundingClientRect().top;
-const writeAddress = () => history.replaceState(null, "", fragmentOf(settings));
+// The mark survives a reload, and is not copied with the address. So it tells the reader's own from a shared link.
+const writeAddress = () => history.replaceState({isOwn: true}, "", fragmentOf(settings));
 
 /** Show a message at the window's top or bottom, or take it away. */
 function notify(text = "", isLow = false) {
@@ -104,10 +104,10 @@ function change(box, changes, complaint) {
 
   const news = [complaint];
   if (box.matches("[data-sets]")) news.push(unseenText(figure, before));
-  const dropsThePin = "context" in changes && settings.position !== before.position;
+  const dropsThePin = "context" in changes && before.position !== null && settings.position === null;
   if (dropsThePin) news.push(`The output is no longer pinned at ${count(before.position)}.`);
   const text = news.filter(Boolean).join(" ");
-  const isSameDrag = box === unpinnedBy;  // whose later steps must not wipe the news of the pin
+  const isSameDrag = box === unpinnedBy && settings.position === null;  // whose later steps must not wipe the news of the pin
   if (text || !isSameDrag) {
     notify(text, topOf(box) < innerHeight / 2);
     unpinnedBy = dropsThePin ? box : null;
@@ -115,13 +115,21 @@ function change(box, changes, complaint) {
   addressTimer = setTimeout(writeAddress, ADDRESS_DELAY);
 }
 
+/** A function that puts every setting back as it is now. */
+function undoFrom(box) {
+  const kept = settings;
+  return () => change(box, Object.fromEntries(differing(kept, settings).map(key => [key, kept[key]])));
+}
+
 /** The settings that a point in a figure's picture stands for. */
 const pickedIn = (figure, x, y) => Object.fromEntries(
   Object.entries(picks[figure.id](x, y)).map(([key, value]) => [key, nearestAllowed(key, value, settings)]),
 );
 
-/** One that names the model, or draws the stride and the top layer; else the one with most of these controls. */
-function figureFor(keys) {
+/** One that names the model, or draws the stride and the top layer; else the one with most of these controls.
+ * The first figure's own settings count only if there are no others. */
+function figureFor(set) {
+  const real = set.filter(key => !hasControl(why, key)), keys = real.length ? real : set;
   if (modelOf(settings)) return byId("sizes");
   if (aloneText(settings)) return byId("closing");
   const shown = figure => keys.filter(key => hasControl(figure, key)).length;
@@ -134,7 +142,7 @@ function openAddress() {
   const {settings: found, spoiled} = section ? {settings} : readFragment(location.hash);
   speakFrom(document.head);  // from no figure
   show(found);
-  const set = differing(found, DEFAULTS), isLink = set.length && !section;
+  const set = differing(found, DEFAULTS), isLink = set.length && !section && !history.state?.isOwn;
   const fault = "is unknown, repeated or out of range, so the page shows its defaults";
   notify(isLink ? `This link sets ${settingsText(set)}.` : spoiled && `In this link, ${quoted(spoiled)} ${fault}.`);
   const goal = isLink ? figureFor(set) : section;
@@ -144,6 +152,10 @@ function openAddress() {
 
 const figures = everyElement("figure"), why = byId("why");
 const controls = everyElement("[data-control]").map(box => makeControl(box, (...what) => change(box, ...what)));
+for (const box of everyElement(".number")) dragThumb(box, sliderThumb(box), () => undoFrom(box));
+const needleChart = byId("needle").querySelector("svg");
+const moveNeedle = x => change(needleChart, pickedIn(byId("needle"), x));
+dragThumb(needleChart, dotThumb(needleChart, moveNeedle), () => undoFrom(needleChart));
 for (const button of everyElement("[data-sets]")) button.onclick = () => change(button, settingsOf(button));
 for (const button of everyElement("[data-resets]")) {
   button.onclick = () => {

@@ -9,20 +9,25 @@ const ropeScale = ({rope, context, trained}) => rope === "on" ? Math.max(1, cont
 
 function drawRope(figure, settings) {
   const stack = windowsAlone(settings), {gaps, n, i} = stack, sheet = new Sheet(figure);
-  const divisor = ropeScale(settings), angle = slowestAngle(n / divisor), seen = slowestAngle(settings.trained);
+  const divisor = ropeScale(settings), angle = slowestAngle((i + 1) / divisor), seen = slowestAngle(settings.trained);
   const x = stripScale(sheet, n), most = Math.max(slowestAngle(n), seen);
   const y = scale(0, most, sheet.height - STRIP_ROOM, LINE_HEIGHT + 10);
   sheet.polygons([[[x.from, y(0)], [x.to, y(0)], [x.to, y(seen)], [x.from, y(seen)]]], "pale full");
   sheet.yAxis(x, y, "the slowest pair’s angle", roundTicks(0, most, 4), value => `${count(value)}°`);
   const labelY = y(seen > most / 4 ? 0 : seen) - 9;  // inside its area, if there is room under the line
   sheet.text("reached in training", x.to - 4, labelY, "finding full", "end");
-  if (divisor > 1) sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n))]], "thin dotted soft");
-  sheet.line([[x.from, y(0)], [x.to, y(angle)]], "thick ink angle");
+  if (divisor > 1) {
+    sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n))]], "thin dotted soft");
+    sheet.text("without scaling", x.to, y(slowestAngle(n)) - 9, "soft", "end");
+  }
+  sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n / divisor))]], "thick ink angle");
+  sheet.dot(x(i), y(angle), 4, "ink");
   drawStrip(sheet, x, stack);
 
-  let angles = `Unscaled, the angle reaches ${rounded(angle)}°, which is ${rounded(angle - seen)}° more than in training.`;
+  let angles = `Unscaled, its angle is ${rounded(angle)}°, which is ${rounded(angle - seen)}° more than in training.`;
   if (seen >= 360) angles += " But training covered a full turn, so no direction is new.";
-  if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so the angle stays within the ${rounded(seen)}° of training.`;
+  if (i < settings.trained) angles = `Unscaled, its angle is ${rounded(angle)}°, within the ${rounded(seen)}° of training.`;
+  if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so its angle is ${rounded(angle)}°, within the ${rounded(seen)}° of training.`;
   if (n <= settings.trained) angles = "The context is within the trained length, so there is nothing to scale.";
   return {finding: [`Scaled or not, output ${count(i)}${aloneText(settings)} ${blindText(gaps, i)}.`, angles]};
 }

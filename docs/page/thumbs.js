@@ -1,8 +1,11 @@
-// Moving a slider on a touch screen, where the slider itself takes no presses (see style.css).
-// Left to itself it would jump to a finger that scrolls, and Chromium would let no pinch start on it.
+// Dragging a slider's thumb, or the needle, on a touch screen. A slider there takes no presses itself (see
+// style.css): it would jump to a finger that scrolls, and Chromium would let no pinch start on it.
+// A thumb is {grab, moveTo, release}. grab(event) gives the pixel that it is dragged from, or null for a miss.
 "use strict";
 
 const LEAST_DRAG = 5;  // pixels sideways. A tap wobbles by less.
+const LEAST_SCROLL = 20;  // pixels up or down: the finger has left the thumb
+const DOT_REACH = 22;  // pixels from a dot's middle, within which a finger holds it
 
 /** Where a slider's thumb is and can go, in the window. It is as wide as the slider is high. */
 function trackOf(slider) {
@@ -11,36 +14,68 @@ function trackOf(slider) {
   return {x, top, radius, thumb: x(slider.valueAsNumber)};
 }
 
-/** The box around a slider takes its presses. keep() returns a function that restores the setting as it is now. */
-function moveFromBox(box, slider, keep) {
-  let grip = null;
-
+/** The box around a slider takes its presses. */
+function sliderThumb(box) {
+  const slider = box.querySelector("[type=range]");
   function moveTo(pixel) {
     const before = slider.value;
     slider.value = Math.round(trackOf(slider).x.valueAt(pixel));
     if (slider.value !== before) slider.oninput();
   }
+  function grab({target, pointerType, clientX, clientY}) {
+    const {top, radius, thumb} = trackOf(slider);
+    if (target !== box || clientY < top) return null;
+    if (Math.abs(clientX - thumb) <= radius) return thumb;
+    if (pointerType !== "mouse") return null;  // a finger on the track means to scroll
+    moveTo(clientX);
+    return clientX;
+  }
+  return {grab, moveTo, release: () => slider.focus({preventScroll: true})};
+}
 
-  box.onpointerdown = ({target, pointerId, pointerType, isPrimary, button, clientX, clientY}) => {
-    const {top, radius, thumb} = trackOf(slider), isOnThumb = Math.abs(clientX - thumb) <= radius;
-    if (target !== box || clientY < top || !isPrimary || button) return;
-    if (!isOnThumb && pointerType !== "mouse") return;  // a finger on the track means to scroll
-    grip = {pointerId, clientX, clientY, from: isOnThumb ? thumb : clientX, isDrag: !isOnThumb, restore: keep()};
-    box.setPointerCapture(pointerId);
-    if (grip.isDrag) moveTo(clientX);
-  };
-  box.onpointermove = ({pointerId, clientX, clientY}) => {
-    if (grip?.pointerId !== pointerId) return;
-    const across = clientX - grip.clientX, down = clientY - grip.clientY;
-    grip.isDrag ||= Math.abs(across) > Math.max(LEAST_DRAG, Math.abs(down));
-    if (grip.isDrag) moveTo(grip.from + across);
-  };
-  box.onpointerup = () => {
-    if (grip) slider.focus({preventScroll: true});
-    grip = null;
-  };
-  box.onpointercancel = () => {  // the browser has taken it for a scroll or a pinch
+/** A chart's handle, for a finger. A mouse drags from anywhere in the chart. */
+function dotThumb(svg, moveTo) {
+  function grab({pointerType, offsetX, offsetY}) {
+    const {cx: {baseVal: x}, cy: {baseVal: y}} = svg.querySelector(".handle");
+    return pointerType !== "mouse" && Math.hypot(offsetX - x.value, offsetY - y.value) <= DOT_REACH ? x.value : null;
+  }
+  return {grab, moveTo};
+}
+
+/** keep() returns a function that restores the settings as they are now. */
+function dragThumb(box, thumb, keep) {
+  let grip = null;
+
+  function giveUp() {
     if (grip?.isDrag) grip.restore();
     grip = null;
-  };
+  }
+
+  box.addEventListener("pointerdown", event => {
+    const {pointerId, isPrimary, button, clientX, clientY} = event, restore = keep();
+    const from = isPrimary && !button ? thumb.grab(event) : null;
+    if (from === null) return;
+    grip = {pointerId, clientX, clientY, from, restore, farthest: 0, isDrag: false, scrollFrom: null};
+    box.setPointerCapture(pointerId);
+  });
+  box.addEventListener("pointermove", ({pointerId, pointerType, clientX, clientY}) => {
+    if (grip?.pointerId !== pointerId) return;
+    const across = clientX - grip.clientX, down = clientY - grip.clientY;
+    grip.farthest = Math.max(grip.farthest, Math.abs(across));
+    // A browser does not scroll for a finger that set off sideways, however it goes on. So that is done here.
+    const turnsToScroll = pointerType !== "mouse" && Math.abs(down) > Math.max(LEAST_SCROLL, grip.farthest);
+    if (grip.scrollFrom === null && turnsToScroll) {
+      if (grip.isDrag) grip.restore();
+      Object.assign(grip, {isDrag: false, scrollFrom: scrollY + down});
+    }
+    if (grip.scrollFrom !== null) return scrollTo(scrollX, grip.scrollFrom - down);
+    grip.isDrag ||= Math.abs(across) > Math.max(LEAST_DRAG, Math.abs(down));
+    if (grip.isDrag) thumb.moveTo(grip.from + across);
+  });
+  box.addEventListener("pointerup", () => {
+    if (grip?.scrollFrom === null) thumb.release?.();
+    grip = null;
+  });
+  box.addEventListener("pointercancel", giveUp);  // the browser has taken it for a scroll or a pinch
+  addEventListener("pointerdown", giveUp, {capture: true});  // a second finger, anywhere
 }

@@ -35,16 +35,15 @@ function drawNeedle(figure, {needle}) {
     sheet.line([[x(needle), y(0)], [x(needle), y(1)]], "thin ink");
     sheet.dot(x(needle), y(accuracy[needle]), 4, "ink");
     sheet.text("chance", x.to - 3, y(chance) - 8, "soft", "end");
-    sheet.text(`With ${name}: ${percent(accuracy[needle])} correct`, x.from, y(1) - 11, `finding ${kind}`, "start");
+    sheet.text(`With ${name}: ${percent(accuracy[needle])}`, x.from, y(1) - 11, `finding ${kind}`, "start");
   });
-  sheet.xAxis(x, floor, "the needle’s position");
+  sheet.xAxis(x, floor, "correct answers, by the needle’s position");
 
   const {top, bottom} = NEEDLE_ROW;
   sheet.lines(range(context, j => [[x(j), top + 2], [x(j), bottom - 2]]), "thin blind");
   sheet.text("tokens", 0, (top + bottom) / 2, "soft", "start");
   sheet.dot(x(needle), (top + bottom) / 2, 8, "ink handle");
-  const canDrag = matchMedia("(any-pointer: fine)").matches;  // a finger taps, and a mouse drags too
-  sheet.text(canDrag ? "← needle →" : "needle", x(needle), top - 11, "finding ink");
+  sheet.text("← needle →", x(needle), top - 11, "finding ink");
 
   const [windows, ...others] = Object.entries(tops).map(([top, {accuracy}]) => ({
     name: NEEDLE_MODELS[top].name, right: percent(accuracy[needle]),
@@ -55,7 +54,7 @@ function drawNeedle(figure, {needle}) {
         ? `At position ${needle} the needle is in the band, so the model with four windows must guess among ${1 / chance} tokens.`
         : `At position ${needle} the needle has a path to the output, even in the model with four windows.`,
       `That model is correct ${windows.right} of the time.`,
-      `The others score ${series(others.map(({name, right}) => `${right} with ${name}`))}.`,
+      `The others are correct ${series(others.map(({name, right}) => `${right} of the time with ${name}`))}.`,
     ],
     pick: across => ({needle: x.valueAt(across)}),
   };
@@ -70,7 +69,7 @@ function drawLoss(figure, {keys, keep, streamed}) {
 
   const x = scale(0, tokens.at(-1), 34, sheet.width - 6);
   const y = scale(Math.min(0, ...all), 1.2 * Math.max(...all), sheet.height - AXIS_HEIGHT, LINE_HEIGHT + 6);
-  sheet.yAxis(x, y, `${model.split("/")[1]}: loss above full attention, in nats`, roundTicks(0, y.hi, 5));
+  sheet.yAxis(x, y, `${model.split(/[/-]/)[1]}: loss above full attention, in nats`, roundTicks(0, y.hi, 5));
   sheet.xAxis(x, y.from, "tokens so far");
   sheet.line([[x(keys), y.from], [x(keys), y.to]], "thin dotted soft");
   sheet.text("the cache is full", x(keys) + 5, y.to + 8, "finding ink", "start");
@@ -117,6 +116,7 @@ function drawRetrieval(figure, {pairs, place}) {
     });
   }
 
+  const layers = `Through the model’s ${streamingText.split("*")[1]} layers`, cone = sizeOf(streaming.support.slice(-1));
   let where = "has a path to the output, but lies outside the window";
   if (holds(band, positions[k])) where = "lies in the band";
   if (positions[k] >= windowStart) where = "lies inside the window";
@@ -125,6 +125,8 @@ function drawRetrieval(figure, {pairs, place}) {
       `The code at position ${count(positions[k])} ${where}:`
         + ` the streaming model finds it ${percent(streaming.accuracy[k])} of the time.`,
       `With full attention, the model finds it ${percent(full.accuracy[k])} of the time.`,
+      band.length ? `${layers}, the sinks and the last ${count(cone)} tokens have a path to the output.`
+        : `${layers}, every token has a path to the output.`,
     ],
     pick: across => ({place: nearestIndex(positions, x.valueAt(across)) + 1}),
   };

@@ -80,3 +80,10 @@ def test_the_key_lists_what_is_drawn(drawn, flags, keys):
 def test_the_picture_is_saved_where_it_was_asked_for(printed, tmp_path, script):
     printed(f"{script} --no-measure --plot {tmp_path}/a.png")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_is_refused_before_anything_is_measured(run, tmp_path, monkeypatch):
+    (tmp_path / "out.png").mkdir()
+    monkeypatch.setattr("blindband.cli.measuring.measure", None)
+    status, _, err = run(f"reachable.py --plot {tmp_path / 'out.png'}")
+    assert status == 2 and "is a folder" in err

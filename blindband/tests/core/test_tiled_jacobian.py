@@ -6,7 +6,8 @@ import pytest
 import blindband as bb
 import closure
 import reachable
-from blindband.core import tiled_jacobian
+from blindband.core import cost, tiled_jacobian
+from blindband.core.limits import check_memory
 from blindband.core.measure import distance_99, measure, verdict
 from blindband.tests import oracle
 
@@ -172,3 +173,18 @@ def test_a_zero_that_the_decay_cannot_explain_is_a_disagreement_beside_true_unde
 )
 def test_how_far_back_99_percent_of_the_influence_lies_by_hand(values, sinks, back):
     assert distance_99(np.array(values, dtype=float), sinks) == back
+
+
+def test_measuring_keeps_no_copy_of_every_layers_input_and_knows_its_own_size():
+    for text, n in (("window(8)*24", 2**13), ("window(8)*2, ssm(0.999)", 2**12)):
+        tracemalloc.start()
+        bb.influence(text, n)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak == pytest.approx(cost.memory(bb.parse(text), n, n - 1), rel=0.3)
+    assert cost.memory(bb.parse("window(8)*16"), 2**21, 2**21 - 1) < 2.5e9
+
+
+def test_memory_that_cannot_be_had_is_refused_with_its_size():
+    with pytest.raises(ValueError, match=r"this needs about 4294967296.0 GiB"):
+        check_memory("this", 2**62)

@@ -24,6 +24,8 @@ from peers.tests.page.reader import (
     visit,
 )
 
+BOTH = [{"stride": 64, "top": top} for top in ("full", "ssm(0.9)")]
+
 
 def stack_of(link):
     layer = bb.Window(link["window"], link["sinks"], link["stride"] or None)
@@ -64,7 +66,7 @@ def check_claims(link, said):
     assert {int(x.replace(",", "")) for x in re.findall(r"for output ([\d,]+)", everything)} <= {i}
 
     for figure in ("decay", "prices"):
-        assert ("windows leave nothing blind" in said[figure][0]) == (not len(plain)), link
+        assert ("windows leave no input blind" in said[figure][0]) == (not len(plain)), link
     assert ("stride closes" in said["decay"][0]) == (len(plain) > 0 == len(band)), link
     stride, blind = [link["stride"]] if link["stride"] else [], [size(band)] if len(band) else []
     if link["top"] != "none":
@@ -80,7 +82,8 @@ def check_claims(link, said):
         assert decimals(said["prices"][0]) == [times([*windows, bb.Full()])], link
         assert numbers(said["prices"][1]) == [i, size(plain)], link
     if stride:
-        assert decimals(said["prices"][-1]) == [*blind, times(below)], link
+        added = plan.price(below, n)[0] - plan.price(windows, n)[0]
+        assert decimals(said["prices"][-1]) == [*blind, added], link
     full = [bb.Full()] * link["depth"]
     assert decimals(said["wall"][1]) == [times(stack, stack, 2), times(full, full, 2)], link
 
@@ -179,7 +182,13 @@ def answer(page, script, capsys, *more):
 
 
 def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys):
-    for link in [{"top": "ssm(0.9)"}, {"top": "full"}, {"depth": 36}, *random_links(25, seed=1)]:
+    for link in [
+        {"top": "ssm(0.9)"},
+        {"top": "full"},
+        {"depth": 36},
+        *BOTH,
+        *random_links(25, seed=1),
+    ]:
         visit(page, link)
         said, now = findings(page), settings(page)
         found = json.loads(answer(page, reachable, capsys, "--json"))
@@ -198,31 +207,25 @@ def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys)
             "window": "A wider",
             "full": "One full",
         }
-        names |= {"ssm": "One SSM", "all_full": "Full"}
+        names |= {"stride": "A stride", "ssm": "One SSM", "all_full": "Full"}
         for way, bill in found["ways"].items():
             cells = [x for name, x in shown.items() if name.startswith(names[way])]
-            assert cells == ([[[bill["scores"]], [bill["cached"]]]] if bill else []), link
+            blind = size(np.reshape(found["blind"], (-1, 2))) if way == "none" else 0
+            assert cells == ([[[blind], [bill["scores"]], [bill["cached"]]]] if bill else []), link
         costs = plan.price(stack_of(now), n)[0], found["ways"]["all_full"]["scores"]
         assert numbers(said["wall"][0]) == [n, costs[0], now["depth"], costs[1]], link
-        if now["stride"]:
-            own = plan.price(stack_of(now | {"top": "none"}), n)
-            assert shown[f"Your stride of {now['stride']:,}"] == [[x] for x in own]
-            assert all(re.search("stride|alone|every layer", name) for name in shown)
+        (yours,) = page.locator("#prices .chosen th").all_inner_texts()
+        blind = size(blind_spans(stack_of(now), n, found["position"]))
+        assert shown[yours] == [[x] for x in (blind, *plan.price(stack_of(now), n))], link
         if not found["blind"]:
             continue
 
         wider = next(x for x in shown if x.startswith("A wider"))
-        strided = [x for x in shown if "stride of" in x][-1]
-        assert numbers(wider) == [found["closing_window"]]
-        _, _, *flags = shlex.split(page.inner_text("#commands").splitlines()[2])
-        assert reachable.main([*flags, "--no-measure", "--json"]) == 0
-        checked = json.loads(capsys.readouterr().out)
-        layers = bb.parse(checked["stack"])
-        assert [layers[0].stride] == numbers(strided) and checked["depths"][0]["blind"] == []
-        assert shown[strided] == [[x] for x in plan.price(layers, n)]
-        assert "steps" in next(cells[1] for cells in rows if cells[0].startswith("One SSM"))
-        alone = plan.price([replace(x, stride=None) for x in layers], n)[0]
-        assert decimals(rows[-1][1])[-1] == pytest.approx(costs[1] / alone, rel=0.005)
+        strided = next(x for x in shown if x.startswith("A stride"))
+        assert numbers(f"{wider} {strided}") == [found["closing_window"], found["closing_stride"]]
+        assert "steps" in next(cells[2] for cells in rows if cells[0].startswith("One SSM"))
+        alone = found["ways"]["none"]["scores"]
+        assert decimals(rows[-1][2])[-1] == pytest.approx(costs[1] / alone, rel=0.005)
         if now["stride"]:  # the chart of weights counts it, and closure.py is not given it
             continue
         printed = re.search(r"weight, ([\d.]+)\^.* (\S+)\n", answer(page, closure, capsys))
@@ -235,13 +238,13 @@ def test_under_a_stride_every_other_way_is_still_priced_and_without_it(page, str
     def rows():
         return page.locator("#prices tbody tr").all_inner_texts()
 
-    alone = [row for row in rows() if "stride" not in row]
+    alone = rows()
     visit(page, {"stride": stride})
-    assert [x.replace(", no stride", "") for x in rows() if "stride of" not in x] == alone
-    assert {"More layers: 36, no stride", "A wider window: 33, no stride"} < set(
+    assert [x for x in rows() if "Your stride" not in x] == alone
+    assert {"More layers: 36", "A wider window: 33"} < set(
         page.locator("#prices th").all_inner_texts()
     )
-    assert "2.37 times" in findings(page)["prices"][0]
+    assert "scores by 2.37" in findings(page)["prices"][0]
 
 
 def test_the_numbers_in_the_prose_are_the_packages_and_the_datas(page):
@@ -254,7 +257,15 @@ def test_the_numbers_in_the_prose_are_the_packages_and_the_datas(page):
     data, prose = measurements(), " ".join(page.inner_text("main").split())
     text, streamed = list(data["retrieval"]["lengths"][-1]["stacks"].items())[1]
     lo, hi = streamed["support"][-1]
-    assert f"{len(bb.parse(text))} layers, the last {hi - lo + 1} tokens" in prose
+    said = findings(page)["retrieval"][-1]
+    assert (
+        numbers(said) == [len(bb.parse(text)), hi - lo + 1] and prose.count(f"{hi - lo + 1} ") == 1
+    )
+    visit(page, "pairs=40")
+    assert "every token has a path" in findings(page)["retrieval"][-1]
+    advertised, start = numbers(page.inner_text("#mistral-band").partition("advertises")[2])
+    assert start == bb.lost_at("window(4096)*32", 0) + 1
+    assert f"`window(4096)*32` | {advertised:,} |" in (DOCS / "stacks.md").read_text("utf-8")
     (layer,) = set(bb.parse(data["needle"]["model"].partition(" and")[0]))
     assert f"three layers with a window of {layer.w} and {layer.sinks} sinks, and they" in prose
 
@@ -376,6 +387,15 @@ def test_scaling_moves_the_angle_and_not_the_strip(page):
     page.get_by_label("Scale the positions").check()
     assert strip and drawn(".strip") == strip and drawn(".angle") != angle
     assert "divided by 2," in findings(page)["rope"][1] and "--rope 2" in page.inner_text("pre")
+
+
+def test_the_angle_is_the_pinned_outputs_and_the_unscaled_line_has_a_label(page):
+    for position, rope, divisor in ((199, "off", 1), (99, "off", 1), (199, "on", 2)):
+        visit(page, {"position": position, "rope": rope})
+        angle = np.degrees((position + 1) / divisor * 10000 ** (-62 / 64))
+        assert f"its angle is {angle:.3g}°" in findings(page)["rope"][1]
+        assert ("without scaling" in page.text_content("#rope svg")) == (rope == "on")
+        assert ("more than in training" in findings(page)["rope"][1]) == (position / divisor > 128)
 
 
 def test_the_angle_past_training_is_told_apart_from_it_and_from_a_full_turn(page):

@@ -215,7 +215,7 @@ def is_in_view(page, element):
 
 def test_tab_brings_a_controls_whole_figure_into_view(phone):
     seen = set()
-    for _ in range(phone.locator("input, button:visible, summary").count()):
+    for _ in range(phone.locator("input, button:visible, summary, a").count()):
         phone.keyboard.press("Tab")
         if figure := phone.evaluate("document.activeElement.closest('figure')?.id"):
             assert is_in_view(phone, phone.locator(f"#{figure}")), figure
@@ -240,6 +240,9 @@ def test_a_link_to_a_section_goes_there_and_changes_nothing(page):
         ("context=4096&position=9", "sizes", "sets the context to 4,096 and the output to 9."),
         ("context=8192&depth=12&top=ssm(0.9)", "closing", "the top layer to SSM, 0.9."),
         ("context=8192&window=9&sinks=2&stride=8", "closing", "the stride to 8."),
+        ("toy-depth=2&toy-window=2&keys=32", "loss", "the keys kept to 32."),
+        ("toy-depth=2&toy-window=2&context=4096", "formula", "the context to 4,096."),
+        ("toy-depth=2", "why", "layers to 2."),
         ("keys=32", "loss", "sets the keys kept to 32."),
     ],
 )
@@ -248,6 +251,23 @@ def test_a_shared_link_says_what_it_sets_and_opens_at_that_figure(phone, link, f
     phone.goto(f"{URL}#{link}")
     assert is_in_view(phone, phone.locator(f"#{figure} svg"))
     assert phone.is_visible("#notice") == bool(said) and said in phone.inner_text("#notice")
+
+
+def test_a_reload_keeps_the_settings_and_the_place_and_announces_no_link(page):
+    type_in(page, "rope", "context", "4096")
+    page.wait_for_url(re.compile("context="))
+    page.reload()
+    assert settings(page)["context"] == 4096 and not page.is_visible("#notice")
+    page.wait_for_function("document.getElementById('prices').getBoundingClientRect().bottom < 0")
+
+
+def test_every_heading_links_to_itself(page):
+    links = page.eval_on_selector_all("h2, h3", "x => x.map(y => y.querySelector('a').href)")
+    assert len(set(links)) == len(links) > 10
+    for k, link in enumerate(links):
+        page.goto("about:blank")
+        page.goto(link)
+        assert is_in_view(page, page.locator("h2, h3").nth(k)) and not page.is_visible("#notice")
 
 
 def test_a_shared_view_of_a_model_opens_at_a_figure_that_names_it(phone):

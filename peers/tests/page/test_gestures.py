@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from peers.tests.page.reader import control, settings, ticks
+from peers.tests.page.reader import control, settings, ticks, visit
 
 THUMB = 28  # pixels across
 ALONG = np.linspace(0, 1, 11)[:, None]
@@ -84,8 +84,46 @@ def test_the_layers_slider_stops_at_every_depth_to_12_and_a_finger_can_tell_them
     assert (slider.bounding_box()["width"] - THUMB) / int(slider.get_attribute("max")) > 3.5
 
 
-def test_the_needle_has_arrows_only_where_it_can_be_dragged(page, phone):
-    assert "←" in page.text_content("#needle svg") and "←" not in phone.text_content("#needle svg")
+@pytest.mark.parametrize(("link", "depth"), [("", 36), ("window=5&context=400", 99)])
+def test_the_layers_slider_stops_at_the_depth_that_closes_the_band(phone, link, depth):
+    visit(phone, link)
+    control(phone, "sizes", "depth").focus()
+    while settings(phone)["depth"] < depth:
+        phone.keyboard.press("ArrowRight")
+    assert settings(phone)["depth"] == depth
+
+
+@pytest.mark.parametrize("second", ["moving", "still"])
+def test_a_second_finger_ends_a_drag_and_restores_every_setting(phone, second):
+    visit(phone, "position=200")
+    before, thumb = settings(phone), thumb_of(control(phone, "sizes", "context"))
+    drag = thumb + np.linspace(0, 1, 21)[:, None] ** 0.3 * (-30, 0)
+    other = thumb + (150, 200) + ALONG * ((40, 40) if second == "moving" else (0, 0))
+    touch(phone, drag, other[-3:] if second == "still" else other)
+    assert settings(phone) == before and not phone.is_visible("#notice")
+    visit(phone, "position=200")
+    touch(phone, thumb_of(control(phone, "sizes", "context")) + ALONG * (-30, 0))
+    assert settings(phone)["position"] is None  # as that drag alone does
+
+
+@pytest.mark.parametrize("sideways", [12, 20, 50])
+def test_a_scroll_that_sets_off_sideways_from_a_thumb_scrolls_and_sets_nothing(phone, sideways):
+    before, thumb = settings(phone), thumb_of(control(phone, "sizes", "depth"))
+    scrolled = phone.evaluate("scrollY")
+    touch(phone, thumb + np.vstack([ALONG * (sideways, 0), (sideways, 0) + ALONG * (0, -150)]))
+    assert settings(phone) == before and phone.evaluate("scrollY") > scrolled + 50
+
+
+def test_a_finger_drags_the_needles_dot(phone):
+    x = ticks(phone, "needle")
+    touch(phone, point_in(phone.locator("#needle .handle"), 0.5) + ALONG * (x(110) - x(30), 0))
+    assert settings(phone)["needle"] == pytest.approx(110, abs=1)
+
+
+def test_a_tap_on_a_number_selects_it_so_that_typing_replaces_it(phone):
+    control(phone, "formula", "context", "text").tap()
+    phone.keyboard.type("4k\n")
+    assert settings(phone)["context"] == 4096
 
 
 def test_a_tap_or_a_scroll_on_a_thumb_leaves_it_and_a_short_drag_moves_it(phone):

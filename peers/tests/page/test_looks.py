@@ -59,10 +59,22 @@ def test_it_follows_the_windows_width_and_dark_mode(page):
     page.wait_for_function("document.querySelector('#why svg').getBBox().width <= 380")
 
 
-def test_every_link_into_the_project_has_its_file(page):
+def test_the_projects_files_are_named_and_not_linked(page):
     links = page.eval_on_selector_all("a", "x => x.map(y => y.getAttribute('href'))")
-    local = [link for link in links if not link.startswith("https://")]
-    assert local and all((DOCS / link).is_file() for link in local)
+    assert all(link.startswith(("https://", "#")) for link in links)
+    files = page.locator(".file").all_inner_texts()
+    assert files and all((DOCS.parent / file).is_file() for file in files)
+
+
+def test_no_text_is_cut_off_on_the_narrowest_phone(phone):
+    phone.set_viewport_size({"width": 320, "height": 640})
+    outside = """x => x.filter(y => y.getBBox().x < -1
+        || y.getBBox().x + y.getBBox().width > y.ownerSVGElement.clientWidth + 1
+    ).map(y => y.textContent)"""
+    for link in [{}, *random_links(15, seed=7)]:
+        visit(phone, link)
+        assert phone.eval_on_selector_all("svg text", outside) == [], link
+        assert phone.evaluate("document.documentElement.scrollWidth") <= 320, link
 
 
 def test_firefox_draws_the_first_figure_and_the_last(tmp_path):
