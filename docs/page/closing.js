@@ -30,7 +30,7 @@ function drawDecay(figure, settings) {
     sheet.text(band.length > 1 ? "the gaps lie here" : "the band", (x(near) + x(far)) / 2, y.from - 9, "finding ink");
   }
   sheet.yAxis(across, y, "weight", [0, FAINTEST_DRAWN / 2, FAINTEST_DRAWN], weightText);
-  const powers = wholeTicks(0, across.hi, sheet.width / TICK_ROOM).map(power => 10 ** power);
+  const powers = wholeTicks(0, across.hi, (across.to - across.from) / TICK_ROOM).map(power => 10 ** power);
   sheet.xAxis(Object.assign(x, {from: across.from, to: across.to}), y.from, "tokens back from the output", powers);
   for (const [name, bits] of Object.entries(FRACTION_BITS)) {
     const level = y(-bits * Math.log10(2));

@@ -24,8 +24,6 @@ from peers.tests.page.reader import (
     visit,
 )
 
-BOTH = [{"stride": 64, "top": top} for top in ("full", "ssm(0.9)")]
-
 
 def stack_of(link):
     layer = bb.Window(link["window"], link["sinks"], link["stride"] or None)
@@ -182,13 +180,8 @@ def answer(page, script, capsys, *more):
 
 
 def test_the_commands_shown_print_the_band_prices_and_weight_shown(page, capsys):
-    for link in [
-        {"top": "ssm(0.9)"},
-        {"top": "full"},
-        {"depth": 36},
-        *BOTH,
-        *random_links(25, seed=1),
-    ]:
+    tops = [{"top": top, "stride": x} for top in ("full", "ssm(0.9)") for x in (0, 64)]
+    for link in [*tops, {"depth": 36}, *random_links(25, seed=1)]:
         visit(page, link)
         said, now = findings(page), settings(page)
         found = json.loads(answer(page, reachable, capsys, "--json"))

@@ -71,7 +71,7 @@ def test_no_text_is_cut_off_on_the_narrowest_phone(phone):
     outside = """x => x.filter(y => y.getBBox().x < -1
         || y.getBBox().x + y.getBBox().width > y.ownerSVGElement.clientWidth + 1
     ).map(y => y.textContent)"""
-    for link in [{}, *random_links(15, seed=7)]:
+    for link in [{}, {"context": 2**20, "top": "full", "stride": 3}, *random_links(15, seed=7)]:
         visit(phone, link)
         assert phone.eval_on_selector_all("svg text", outside) == [], link
         assert phone.evaluate("document.documentElement.scrollWidth") <= 320, link
