@@ -62,7 +62,6 @@ FOR_A_CACHE: dict[str, Keys] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"] * 3},
     **{name: {"encoder_layers": DEPTH} for name in ("blenderbot", "blenderbot-small", "plbart")},
 }
-KEEP_ALL = ("gpt_neo",)  # their caches hold keys that no later token reads
 BERT_DEPTH = 2  # with norms after the residual, a deep random model all but forgets its input
 DEPTHS = r"(num_hidden|num|n|decoder)_layers?|num_blocks"
 # A type gets the first verdict that any of its files has. Those before "right" fail the sweep.
@@ -129,14 +128,18 @@ class OwnKeyOnly(torch.overrides.TorchFunctionMode):
         return out.detach() if f.__name__ == "logsumexp" else out  # a sink logit's share
 
 
-class ScoreCount(torch.overrides.TorchFunctionMode):
-    """The pairs that one head's mask allows, summed over every softmax over positions."""
+class Masks(torch.overrides.TorchFunctionMode):
+    """The pairs that one head may read, in each softmax over positions."""
 
-    total = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.allowed: list[torch.Tensor] = []
+        self.last = torch.empty(0)
 
     def __torch_function__(self, f: Any, _: Any, args: Any = (), options: Any = None) -> Any:
-        if is_attention(f, args):
-            self.total += int((args[0].flatten(0, -3)[0, :, :N] > MASKED).sum())
+        if is_attention(f, args) and not torch.equal(args[0], self.last):  # DiffLlama repeats each
+            self.last = args[0]
+            self.allowed.append(args[0].flatten(0, -3)[0, :, :N] > MASKED)
         return f(*args, **options or {})
 
 
@@ -213,26 +216,29 @@ def so_far(model: Any) -> list[Any]:
 
 @torch.no_grad()
 def counted_prices(model: Any) -> Keys:
-    """The scores of one pass, and the keys that each layer's cache held for its last token."""
+    """The scores of one pass, and the keys in its cache that its last token read."""
     ids = torch.randint(3, 32, (1, N))
-    with ScoreCount() as scores:
+    with Masks() as masks:
         model(input_ids=ids, use_cache=False)
+    counted = {"scores": sum(int(x.sum()) for x in masks.allowed)}
     try:
         out = model(input_ids=ids, use_cache=True)
         cache = next(x for key, x in out.items() if re.search("cache|past", key))
         layers = getattr(cache, "self_attention_cache", cache).layers
     except Exception:  # it has no cache, or none that transformers can build at this size
-        return {"scores": scores.total}
-    stored = [(x, x.keys.shape[-2]) for x in layers if getattr(x, "keys", None) is not None]
-    # A window's cache drops its oldest key as soon as the last token has read it.
-    held = sum(min(size + x.is_sliding, N) for x, size in stored if size)
-    return {"scores": scores.total, "cached_peak": held}
+        return counted
+    filled = [x for x in layers if getattr(x, "keys", None) is not None and x.keys.numel()]
+    # A window's cache drops its oldest key as soon as that is read, and some others drop none.
+    held = [x.keys.shape[-2] + x.is_sliding for x in filled]
+    # Layers that reuse keys come last. A looped model's cache is not in the order of its calls.
+    read = [int(x[-1].sum()) for x in masks.allowed[: len(held)]]
+    return counted | {"cached": sum(map(min, sorted(held), sorted(read)))}
 
 
 def price_mismatch(file: Keys, counted: Keys) -> str:
     reading = read_config(file)
     priced = bill(reading.attending, N)
-    if any("cache does evict" in x for x in reading.notes) or file["model_type"] in KEEP_ALL:
+    if any("cache does evict" in x for x in reading.notes):  # by a window that no mask has
         counted = {"scores": counted["scores"]}
     wrong = [f"{key} is {x}, not {priced[key]}" for key, x in counted.items() if x != priced[key]]
     return "; ".join(wrong)

@@ -18,7 +18,7 @@ MAX_PAIRS = 2**36
 STATE_BYTES = 8 * D  # of one position. Its gradient is D times that.
 INDEX_BYTES = 8
 FORWARD_COPIES = 8  # of a layer's states at once: its input, the norm, q, k, v and the output
-BACKWARD_COPIES = 4  # of a layer's gradient at once: above it, below it, and two on the way
+BACKWARD_COPIES = 3  # of a layer's gradient at once: above it, below it, and one on the way
 
 # Work is counted in query-key pairs scored going forward. These were fitted to timings.
 PER_LAYER = 100_000  # NumPy's overhead, however short the context
