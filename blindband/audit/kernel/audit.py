@@ -168,13 +168,14 @@ class KernelAudit:
         """A kernel is judged by how it rounds. That is news if its types promise much better."""
         if self.precision.eps < max(ROUNDINGS * self.box.eps_of_types, HALF_FROM):
             return []
-        if (on_noise := comparison.largest_share(self.noise)) < HALF_FROM:
+        on_noise, on_own = map(comparison.largest_share, (self.noise, values))
+        if max(on_noise, on_own) < HALF_FROM:
             return []
         kind = self.box.output_type.dtype
         return [
             f"the kernel returns {kind}, but rounds as a coarser type does, and was judged as"
             f" one. Its rows are up to {100 * on_noise:.2g}% off on {NOISE}, and"
-            f" {100 * comparison.largest_share(values):.2g}% on {OWN}"
+            f" {100 * on_own:.2g}% on {OWN}"
         ]
 
     def _idle_rows(self) -> list[str]:
@@ -216,7 +217,7 @@ class KernelAudit:
         Beside an equal reference, only a leak from another row or head can be left: it is found by
         exact zeros, so it shows where it is too faint for a comparison.
         """
-        other = self.reference if self.reference and self.reference.f != self.box.f else None
+        other = None if self.reference and self.reference.is_same(self.box) else self.reference
         for check in CAUSES if differs or not other else [Dependence.foreign_values]:
             lines = check(self.dependence)
             if lines and not (

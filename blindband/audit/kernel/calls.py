@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import ismethod
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,10 @@ class Kernel:
     @property
     def name(self) -> str:
         return "the reference" if self.is_reference else "the kernel"
+
+    def is_same(self, other: "Kernel") -> bool:
+        """A method is a new object at each mention. Other callables may have any `==`."""
+        return self.f is other.f or (ismethod(self.f) and self.f == other.f)
 
     def query_text(self, b: int, query: int) -> str:
         return READS.row_name(query, query + self.first_positions[b])

@@ -1,6 +1,7 @@
 """What fails, what only warns, and the right kernels that must do neither."""
 
 import re
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -55,6 +56,28 @@ def test_a_kernel_that_is_its_own_reference_is_still_held_to_its_own_keys():
 
     with pytest.raises(AssertionError, match="another key's k"):
         bb.assert_kernel(swapped, *arrays(queries=1), "full", reference=swapped)
+
+
+def test_a_kernel_may_be_an_object_that_cannot_be_compared():
+    @dataclass
+    class Scaled:
+        times: np.ndarray
+
+        def __call__(self, q, k, v):
+            return RIGHT(q, k, v) * self.times[0]
+
+    bb.assert_kernel(Scaled(np.ones(2)), *arrays(), W4, reference=Scaled(np.ones(2)))
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        bb.assert_kernel(Scaled(np.full(2, 2.0)), *arrays(), W4, reference=Scaled(np.ones(2)))
+
+
+def test_rounding_to_16_bits_is_told_of_though_the_audits_noise_comes_through_whole():
+    def coarse(q, k, v):  # each query reads one key, so on noise its output is a bfloat16 already
+        return rounded(v, "bfloat16").astype(v.dtype)
+
+    given = np.random.default_rng(0).standard_normal((3, 1, 2, 16, 8), np.float32)
+    with pytest.warns(UserWarning, match="rounds as a coarser type"):
+        bb.assert_kernel(coarse, *given, "window(1)")
 
 
 def test_a_row_that_the_outputs_type_cannot_hold_is_no_fault():
