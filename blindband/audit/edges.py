@@ -38,11 +38,11 @@ def cut_at(n: int, *ends: int) -> Schedule:
     return tuple(map(Call, np.diff(np.unique(np.clip([0, *ends], 0, n))).tolist()))
 
 
-def through_an_edge(n: int, edge: int) -> list[Schedule]:
+def through_an_edge(n: int, edge: int, run_up: int = RUN_UP) -> list[Schedule]:
     """A long prompt, and then the edge is passed in single tokens, in small chunks or in one."""
     end = edge + PAST_AN_EDGE
     return [
-        cut_at(n, *range(edge - RUN_UP, end + 1)),
+        cut_at(n, *range(edge - run_up, end + 1)),
         cut_at(n, *range(edge - CHUNK_TOKENS - 2, end, CHUNK_TOKENS)),
         cut_at(n, edge - 1, end),
     ]

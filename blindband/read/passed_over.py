@@ -20,10 +20,13 @@ SCHEDULE_KEYS = (
     "use_sliding_window",
 )
 SIGNAL = re.compile(f"{signs.WINDOW_KEY}|{signs.LOOP_KEY}|{signs.SHARED_CACHE_KEY}")
-# These are about extra heads that draft tokens, sampling, training, positions, or another modality.
 IDLE = re.compile(
-    r"mtp|nextn|no_repeat|(train|training|warmup|max|save|eval|logging|accumulation)_steps|loss"
-    r"|prefill|context_window|dual_chunk|rope|rotary|visual|image|video|speech|^(mm|vit)_"
+    r"mtp|nextn"  # extra heads that draft tokens
+    r"|no_repeat|prefill|loss|(train|training|warmup|max|save|eval|logging|accumulation)_steps"
+    r"|context_window|dual_chunk|rope|rotary"  # positions, and not masks
+    r"|visual|image|video|speech|^(mm|vit)_"
+    r"|(heads|dim|norm|bias|scale|scaling|rank|gating|dropout|sink_enabled)$"  # of sliding layers
+    r"|^cla_"  # these wait for use_cla
 )
 STATE_KERNEL = re.compile(r"chunk|recurren(t|ce)_(kernel|mode)|fused_recurrent")
 
@@ -31,15 +34,17 @@ STATE_KERNEL = re.compile(r"chunk|recurren(t|ce)_(kernel|mode)|fused_recurrent")
 def check_none_signals(name: str, family: Family, c: Keys, masks: Sequence[Causal]) -> None:
     """Refuse a key that is set and signals a window, a loop or a shared cache, unless the rule has
     read it or it is known to change nothing."""
+    doubts = []
     for path in signs.sign_keys(c.values):
         *outer, key = path.split(".")
-        value = c.values.get(path)
         if outer and not re.search("attn|attention", outer[0]):  # as a vision tower's
             continue
         if not SIGNAL.search(key) or path in c.read or _is_idle(path, family, c, masks):
             continue
-        if not _restates(key, value, masks):
-            raise ValueError(f"{path} is set, which may change what {name}'s layers read")
+        if not _restates(key, c.values.get(path), masks):
+            doubts.append(path)
+    if doubts:
+        raise ValueError(f"{' and '.join(doubts):.200} may change what {name}'s layers read")
 
 
 def _is_idle(key: str, family: Family, c: Keys, masks: Sequence[Causal]) -> bool:
@@ -51,9 +56,8 @@ def _is_idle(key: str, family: Family, c: Keys, masks: Sequence[Causal]) -> bool
     has_states = RECURRENT in family.list_allows or any(layer.recurrent for layer in masks)
     if (has_states or "mamba" in key) and STATE_KERNEL.search(key):
         return True
-    # use_cla = false also turns off cla_share_factor.
-    switched_off = [x[4:] for x, on in c.values.items() if str(x)[:4] == "use_" and on is False]
-    return any(key.startswith(f"{feature}_") for feature in switched_off)
+    is_off = c.values.get("use_sliding_window") is False and not any(x.slides for x in masks)
+    return is_off and "sliding" in key
 
 
 def _restates(key: str, value: Any, masks: Sequence[Causal]) -> bool:

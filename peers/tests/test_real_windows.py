@@ -85,6 +85,8 @@ def test_a_right_model_passes_in_calls_that_do_not_grow_with_its_window(name, w)
     reusing = {"layer_types": [S, F, S, F], "num_kv_shared_layers": 2}
     keys = {"mistral": {"depth": 1}, "gemma4_text": {"depth": 4, **reusing}}.get(name, {})
     built, calls = model(name, w, **keys), []
+    if name == "gemma4_text":  # its own first weights give a softmax so sharp that it is retried
+        built = tiny.built(built.config.to_dict())
     built.get_input_embeddings().register_forward_hook(lambda m, a, out: calls.append(out.shape[1]))
     if name == "mistral":
         built.set_attn_implementation("sdpa")

@@ -27,7 +27,7 @@ from ..schedules import FEW_TOKENS
 from .caching import CacheAudit
 from .generate import Generation, prefill_chunk_size
 from .harness import Harness, NoCache
-from .layerwise import LayerReach, Notes
+from .layerwise import FEW_SHRINKS, SHRINKS, LayerReach, Notes
 from .positions import Positions
 from .trials import Block, Trials
 
@@ -55,11 +55,13 @@ def assert_model(
     masks: Sequence[Layer] | None = reading.masks if reading else None
     positions = Positions(model, n)
     short = positions.short(masks or layers)
+    shrinks = FEW_SHRINKS if short < positions.long(masks or layers) else SHRINKS
     check_context(layers, short)
 
     audit = ModelAudit(model, layers, masks, chunked, atol)
     with _evaluating(model), audit.progress.shown():
-        harness = audit.check(short, [x for x in edges_of(audit.masks) if x < short], is_long=False)
+        passed = [x for x in edges_of(audit.masks) if x < short]
+        harness = audit.check(short, passed, shrinks, is_long=False)
         bounds = [*audit.masks, *audit.evictions]
         chunk_size = prefill_chunk_size(model)
         cut = [Chunk(chunk_size)] if chunk_size else []  # a prompt's first chunk ends at an edge
@@ -67,7 +69,7 @@ def assert_model(
         if n > short:
             check_context(layers, n)
             unpassed = [x for x in edges_of(bounds + cut) if short - PAST_AN_EDGE < x < n]
-            audit.check(n, unpassed or [n - PAST_AN_EDGE], is_long=True)
+            audit.check(n, unpassed or [n - PAST_AN_EDGE], FEW_SHRINKS, is_long=True)
     if audit.refusals:
         raise audit.refusals[0]
     positions.refuse_too_wide(bounds)
@@ -105,13 +107,13 @@ class ModelAudit:
         self.notes: Notes = defaultdict(set)
         self.refusals: list[ValueError] = []
 
-    def check(self, n: int, edges: list[int], is_long: bool) -> Harness:
+    def check(self, n: int, edges: list[int], shrinks: Sequence[int], is_long: bool) -> Harness:
         """Raises at the first fault."""
         with ExitStack() as hooks:
             self.progress.step = f"assert_model: each layer's reach, on {n:,} tokens"
             harness = Harness(self.model, n, hooks, is_long)
             trials = self._trials(harness)
-            reach = LayerReach(trials, self.notes)
+            reach = LayerReach(trials, self.notes, shrinks)
             _fail_on(reach.faults_at_length() if is_long else reach.faults())
 
             self.progress.step = f"assert_model: the cache, on {n:,} tokens"

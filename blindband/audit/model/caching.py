@@ -108,7 +108,7 @@ class CacheAudit:
         is_loud = is_near & (trials.positions % LOUD_EVERY == 0)
         states = trials.noise() / np.where(is_loud, 1, SHRINKS[-1])[:, None]
         inputs = Inputs(trials.inputs.tokens, [states] * len(trials.blocks))
-        schedules = [x for edge in self.edges for x in through_an_edge(trials.n, edge)]
+        schedules = [x for edge in self.edges for x in through_an_edge(trials.n, edge, FEW_TOKENS)]
         if not self.chunked:
             schedules = [x for x in schedules if x == first_turn(x)]
         trial = inputs, trials.run(inputs, trials.one_pass)

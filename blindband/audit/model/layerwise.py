@@ -1,7 +1,7 @@
 """The reach of each layer of a model alone."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -20,7 +20,7 @@ from .trials import Block, Trials
 # Before a pair is called missing, it is tried with the other inputs this many times smaller. That
 # takes a softmax out of saturation, as the last ones are below any norm's epsilon.
 SHRINKS = tuple(SHRINK**attempt for attempt in range(6))
-FEW_SHRINKS = (1, SHRINK**4, SHRINK**7)  # in a long run, where a pass is dear
+FEW_SHRINKS = (1, SHRINK**4, SHRINK**7)  # if there is a long run, where a pass is dear
 FAR_ENOUGH = 7 / 8  # of n. Farther distances have few pairs, which a gate can shut by chance.
 REUSES_KEYS = "a layer reuses an earlier one's keys, under a mask that was not checked"
 
@@ -28,14 +28,14 @@ Notes = defaultdict[str, set[int]]  # what was not checked, and in which layers
 
 
 class LayerReach:
-    def __init__(self, trials: Trials, notes: Notes) -> None:
+    def __init__(self, trials: Trials, notes: Notes, shrinks: Sequence[int]) -> None:
         self.trials = trials
         self.notes = notes
         self.own = dict(enumerate(trials.blocks))
-        self.cols, self.shrinks = trials.positions, SHRINKS
+        self.shrinks = shrinks
+        self.cols = trials.positions
         if trials.harness.is_long:
             self.cols = inputs_to_change(trials.n, list(chain(*trials.masks)))
-            self.shrinks = FEW_SHRINKS
 
     def faults(self) -> list[str]:
         """Each layer on its own input, then on any keys that it reuses, then the whole model."""

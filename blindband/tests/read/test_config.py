@@ -363,6 +363,7 @@ def test_no_known_family_passes_over_a_window_a_loop_or_a_shared_cache(keys):
         {"mtp_sliding_windows": [3]},
         {"use_cla": False, "cla_share_factor": 2},
         {"num_loops": 1},
+        {"swa_attention_sink_enabled": True, "swa_qk_norm": True},
         {"no_repeat_ngram_size": 3},
         {"dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}},
     ],
@@ -376,6 +377,7 @@ def test_a_signal_that_changes_nothing_is_not_refused(idle):
     [
         (config("dory", recurrent_kv_cache_mode="last_loop"), "recurrent_kv_cache_mode"),
         (config("kimi_linear", 4, linear_attn_config=[1]), "linear_attn_config"),
+        (config("hunyuan_v1_moe", 2, cla_share_factor=2, use_cla=True), "use_cla"),
         (config("novel", 2, use_cla=True, **DECODER), "use_cla"),
     ],
 )
