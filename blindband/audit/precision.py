@@ -9,6 +9,7 @@ from ..core.arrays import Array, finfo
 from ..core.intervals import Floats
 from ..core.layers import TINY
 
+CEILING = 0.1  # of a row's largest number. Rounding excuses no larger difference.
 ROUNDINGS = 4  # that an attention weight goes through: its exp, the sum, the quotient, the output
 
 

@@ -325,6 +325,26 @@ def test_in_bfloat16_a_padded_row_near_the_limit_may_be_rounding(times, may_be_r
     assert ("in bfloat16 may be rounding" in note) == may_be_rounding
 
 
+@pytest.mark.parametrize(("times", "fails"), [(1.07, False), (1.13, True)])
+def test_in_bfloat16_generate_only_warns_of_a_difference_under_10_percent(times, fails):
+    llama = model("llama", 1, None).bfloat16()
+    generate = llama.generate
+
+    def scaled(**options):
+        out = generate(**options)
+        out.logits[-1].mul_(times)
+        return out
+
+    llama.generate = scaled
+    if fails:
+        with pytest.raises(AssertionError, match="^generate"):
+            bb.assert_model(llama, n=8)
+    else:
+        with pytest.warns(UserWarning) as caught:
+            bb.assert_model(llama, n=8)
+        assert "may be rounding" in str(caught[0].message)
+
+
 @pytest.mark.parametrize(
     ("is_wrong", "chunked", "what"),
     [

@@ -12,11 +12,11 @@ from ...core.intervals import Bools, Floats, Ints, runs
 from ...describe import spans_text
 from ..inputs import non_finite_rows
 from ..messages import failure, paragraph
-from ..precision import ROUNDINGS, shares_off
+from ..precision import CEILING, ROUNDINGS, shares_off
 from .answer import Answers, Plain, Reference, fitting_scale
 from .calls import Kernel, Row, first_index, rows_text
 from .noise import HIGH_SCORE, LOUD, NOISE, Sample, overflows, shifted
-from .slack import CEILING, Slack
+from .slack import Slack
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
 

@@ -7,7 +7,7 @@ import numpy as np
 from ...core.arrays import least_number
 from ...core.intervals import Bools, Floats
 from ..inputs import PADDING
-from ..precision import FLOAT32, ROUNDINGS, Precision, shares_off, sizes_of
+from ..precision import CEILING, FLOAT32, ROUNDINGS, Precision, shares_off, sizes_of
 from .allowed import Allowed
 from .answer import Answers
 from .calls import Kernel
@@ -20,7 +20,6 @@ from .noise import (
     uses_positions,
 )
 
-CEILING = 0.1  # of a row's largest number. On the caller's arrays, a larger difference fails.
 COARSEST_EPS = CEILING / ROUNDINGS  # so that noisy code cannot excuse any difference at all
 USUALLY = 1 / 4  # of the slack. Right kernels seldom use more, so more gets a warning.
 NEGLIGIBLE = 1e-3  # of a row's size, or one rounding in float16: too little to warn of

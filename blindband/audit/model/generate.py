@@ -18,6 +18,7 @@ from ...core.intervals import Floats, Ints
 from ..differences import Difference, first_difference
 from ..edges import PAST_AN_EDGE
 from ..messages import CallFailed, attempt, paragraph
+from ..precision import CEILING
 from ..schedules import FEW_TOKENS
 from .caching import SHORT_PREFILL
 from .harness import Harness, cache_in
@@ -93,12 +94,18 @@ class Generation:
                 continue
             if cache == STATIC and "Static" not in type(cache_in(out)).__name__:
                 self.notes.append("generate has no static cache for this model, so none was tried")
-            if found := self._difference(_last_row(out), right, prompt):
-                return [
-                    f"generate, with {way}, gives other logits than one pass over its result",
-                    f"after a prompt of {prompt} tokens, {found.off}",
-                    *found.rounding_lines(self.harness.precision, self.atol),
-                ]
+            if not (found := self._difference(_last_row(out), right, prompt)):
+                continue
+            rounding = found.rounding_lines(self.harness.precision, self.atol)
+            lines = [
+                f"generate, with {way}, gives other logits than one pass over its result",
+                f"after a prompt of {prompt} tokens, {found.off}",
+                *rounding,
+            ]
+            # In 16 bits, one rounding can send a token to another expert.
+            if not rounding or found.largest_share > CEILING:
+                return lines
+            self.notes.append(paragraph(lines))
         return []
 
     def _one_pass(self, prompt: int, end: int) -> Floats:
