@@ -58,6 +58,22 @@ def test_a_kernel_that_is_its_own_reference_is_still_held_to_its_own_keys():
         bb.assert_kernel(swapped, *arrays(queries=1), "full", reference=swapped)
 
 
+def test_over_10_percent_on_the_callers_arrays_fails_though_rounding_explains_it():
+    def half_scores(q, k, v):
+        s = dots(q.astype(float), k.astype(float)).astype(np.float16).astype(float)
+        e = np.exp(s - s.max(3, keepdims=True))
+        return (e / e.sum(3, keepdims=True) @ v).astype(np.float16)
+
+    def two_keys(gap):
+        """Their scores are 1200 and 1200 + gap, which float16 rounds to a tie."""
+        q, k = np.float16([[[[40, 1, 0, 0]]]]), np.float16([[[[60, 0, 0, 0], [60, 2 * gap, 0, 0]]]])
+        return q, k, np.eye(2, 8, dtype=np.float16)[None, None]
+
+    with pytest.raises(AssertionError, match="(?s)off by 12.*may need more precision"):
+        bb.assert_kernel(half_scores, *two_keys(0.28), "full")  # 1 - 0.5 / sigmoid(0.28) is 12%
+    assert campaign.outcome(bb.assert_kernel, half_scores, *two_keys(0.18), "full") != "failed"
+
+
 def test_a_kernel_may_be_an_object_that_cannot_be_compared():
     @dataclass
     class Scaled:
