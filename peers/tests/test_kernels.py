@@ -241,12 +241,14 @@ def test_sdpa_in_bfloat16_with_one_feature_does_not_fail_where_its_values_cancel
     assert outcome(bb.assert_kernel, partial(sdpa, is_causal=True), *given, "full") != "failed"
 
 
-def test_a_function_gets_the_kind_of_array_that_x_is_unless_it_takes_only_numpy():
+def test_a_function_gets_the_kind_of_array_that_x_is_and_its_error_is_not_swallowed():
     x, full = torch.randn(12, 8), [bb.Full()]
     for given in (x, x.double(), x.bfloat16()):
         bb.assert_reach(lambda x, kind=given.dtype: x.to(kind).cumsum(dim=0), given, full)
     bb.assert_reach(lambda x: x.at[0].mul(2).cumsum(0), jax.numpy.asarray(x.numpy()), full)
-    bb.assert_reach(lambda x: torch.from_numpy(x).cumsum(0), x, full)
+    bb.assert_reach(lambda x: torch.from_numpy(x).cumsum(0), x.numpy(), full)
+    with pytest.raises(TypeError):
+        bb.assert_reach(lambda x: torch.from_numpy(x).cumsum(0), x, full)
     with pytest.raises(IndexError):
         bb.assert_reach(lambda x: x.cumsum(dim=5), x, full)
     assert np.array_equal(

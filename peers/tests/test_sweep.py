@@ -20,7 +20,7 @@ def test_a_seeded_sample_has_nothing_wrong(capsys):
         ("gpt_oss", {"window": 127}, "long, reads"),
         ("gpt_oss", {"rule": full_every(3)}, "layer 1"),
         ("olmo_hybrid", {"rule": all_full}, "without attention"),
-        ("zamba", {"hybrid": None}, "scores is 276, not 0"),
+        ("zamba", {"hybrid": None}, "scores is 3588, not 0"),
         ("phi", {"depth": 23}, "24 layers"),
         ("bert", {"causal_only_if": {}}, "and [0, 22]"),
     ],
