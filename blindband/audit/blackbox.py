@@ -1,6 +1,5 @@
 """The probed route: replace one input of a black box, and see which outputs move."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -9,13 +8,14 @@ import numpy as np
 
 from ..core.arrays import Array, is_from, like, no_grad
 from ..core.intervals import Bools, Floats, Ints
-from ..core.limits import check_memory, whole_number
+from ..core.limits import whole_number
 from .fading import SHRINK
 from .inputs import (
     PADDING,
     Replacer,
     Values,
     as_rows,
+    blank_table,
     holds_ids,
     non_finite_rows,
     positions_to_try,
@@ -134,9 +134,7 @@ def probe(f: Function, x: Array, atol: float = 0.0, inputs: Iterable[int] | None
     box = BlackBox(f, x, atol, any_length=True)
     cols = positions_to_try(inputs, box.n, outputs=len(box.base))
     whole_number("the length of x times that of f(x)", box.n * len(box.base), most=MAX_CELLS)
-    shape = (len(box.base), box.n)
-    check_memory(f"a result of shape {shape}", math.prod(shape))
-    moved = np.zeros(shape, dtype=bool, order="F")  # so that untried inputs' pages stay untouched
+    moved = blank_table((len(box.base), box.n), bool)
     for part in in_parts(len(box.base), len(cols)):
         moved[:, cols[part]] = box.moves(0, cols[part]) > 0
     return moved

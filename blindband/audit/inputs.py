@@ -1,5 +1,6 @@
 """A sequence to run a black box on: its segments, the positions to try, and what to put there."""
 
+import math
 from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Array, check_supported, host
 from ..core.intervals import Bools, Floats, Ints
-from ..core.limits import position_in
+from ..core.limits import check_memory, position_in
 
 Values = NDArray[Any]
 PADDING = -1  # in place of a segment's id
@@ -34,6 +35,13 @@ def positions_to_try(
         raise ValueError("inputs must list at least one position")
     numbers = (j.tolist() if hasattr(j, "tolist") else j for j in inputs)  # a tensor holds tensors
     return np.unique([position_in(n, j, "each of inputs") for j in numbers])
+
+
+def blank_table(shape: tuple[int, ...], dtype: Any) -> Values:
+    """Zeros, with the positions to try on the last axis. Those not tried leave their pages
+    untouched."""
+    check_memory(f"a result of shape {shape}", math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.zeros(shape, dtype, order="F")
 
 
 def segment_ids(segments: Array, *shape: int) -> Ints:

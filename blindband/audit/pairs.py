@@ -79,7 +79,8 @@ class Reachable:
                 self.bits[row] = np.packbits(own & holds(support(stack, len(rows), at), place))
 
     def part(self, columns: Ints) -> Expected:
-        pairs = self.bits[:, columns // 8] & (128 >> columns % 8).astype(np.uint8)
+        byte, bit = np.divmod(columns, 8)  # packbits puts the first column in the highest bit
+        pairs = self.bits[:, byte] & (0b1000_0000 >> bit).astype(np.uint8)
         return Expected(np.arange(len(self.ids)), self.cols[columns], self.ids, pairs != 0)
 
 

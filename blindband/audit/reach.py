@@ -51,7 +51,9 @@ def assert_reach(
 def check_reach(box: BlackBox, cols: Ints, stack: Sequence[Layer], who: str) -> list[str]:
     """Raises if the reach is wrong. Returns the caveats."""
     title = f"{who} does not have the reach of {stack_text(stack)}"
-    reachable, faded, inputs_suffice = Reachable(stack, box.ids, cols), 0, len(cols) == box.n
+    reachable = Reachable(stack, box.ids, cols)
+    faded = 0
+    inputs_suffice = len(cols) == box.n  # to show a window that is too wide
     for part in in_parts(box.n, len(cols)):
         found = compare(box.moves, ATTEMPTS, reachable.part(part), box.rounding, stack)
         if box.atol and found.cut.any() and _is_right_without_atol(found, box, stack):

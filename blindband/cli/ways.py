@@ -51,7 +51,7 @@ def compare_ways(report: Report, q: Question, stack: list[Causal], width: int) -
         if w:
             wider = own.changed(partial(with_windows, w=w))
             ways["window"] = f"a wider window: {w:,} keys", bill(wider, q.n)
-        ways["stride"] = _by_a_stride(q, stack, stride)
+        ways["stride"] = _by_a_stride(stack, own, stride, q.n)
         ways["full"] = "one full layer, added", bill(own.changed(lambda x: [*x, Full()]), q.n)
         ways["ssm"] = "one SSM layer, added", bill(own, q.n)
     ways["all_full"] = "full in every layer", bill(own.all_full(), q.n)
@@ -65,12 +65,12 @@ def compare_ways(report: Report, q: Question, stack: list[Causal], width: int) -
         report.say("", f"Nothing is blind. {layer} is the first to reach all of [0, {q.i}].")
 
 
-def _by_a_stride(q: Question, stack: list[Causal], stride: int | None) -> Way:
+def _by_a_stride(stack: list[Causal], own: Attending, stride: int | None, n: int) -> Way:
     k = plan.top_window(stack)
     if k is not None and stride:
-        strided = q.attending.first(len(stack)).changed(lambda x: plan.with_stride(x, k, stride))
-        return f"a stride in layer {k + 1:,}: {stride:,}", bill(strided, q.n)
-    is_untried = k is not None and q.n > MAX_SCATTERED
+        strided = own.changed(lambda x: plan.with_stride(x, k, stride))
+        return f"a stride in layer {k + 1:,}: {stride:,}", bill(strided, n)
+    is_untried = k is not None and n > MAX_SCATTERED
     return f"a stride: {'not tried past 4M' if is_untried else 'cannot work'}", None
 
 

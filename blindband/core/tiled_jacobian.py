@@ -186,7 +186,8 @@ def gradients(
 ) -> Iterator[tuple[Ints, Floats]]:
     """The rows and g of output i at each layer's input, from the top layer down."""
     # Every position goes forward, but only those that the way back can look at are kept.
-    needed, kept = list(touched_from(stack, len(x), i))[::-1], []
+    needed = list(touched_from(stack, len(x), i))[::-1]  # from the bottom layer up
+    kept = []
     for depth, layer in enumerate(stack):
         kept.append(x[needed[depth]])
         x = forward(layer, x, weights[depth], rope)

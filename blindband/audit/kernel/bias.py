@@ -25,9 +25,8 @@ class Bias:
         self.least = np.full(box.ignored.shape, np.inf)
         self.largest = np.zeros(box.ignored.shape)
         self.total = np.zeros(box.ignored.shape)
-        self.sums = np.zeros(
-            (box.given.batch, box.given.heads, 5, box.given.queries)
-        )  # of 1, d, y, d² and d·y
+        batch, heads, queries = box.given.rows_shape
+        self.sums = np.zeros((batch, heads, 5, queries))  # of 1, d, y, d² and d·y
 
     def add(self, head: Head, weights: Floats, allowed: Bools, distance: Ints) -> None:
         rows = np.flatnonzero(allowed.any(axis=1))

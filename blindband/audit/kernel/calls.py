@@ -1,6 +1,5 @@
 """Calling a kernel. With a one-hot v, its output is its attention weights, exactly."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +10,8 @@ import numpy as np
 
 from ...core.arrays import Array, finfo, host, like, no_grad
 from ...core.intervals import Bools, Floats, Ints, runs
-from ...core.limits import check_memory
 from ...describe import counted, spans_text
-from ..inputs import non_finite_rows
+from ..inputs import blank_table, non_finite_rows
 from ..messages import READS, attempt, failure
 from .given import SWAPPED, Given
 
@@ -138,9 +136,7 @@ def probe_kernel(
     given.keys_to_try(None)  # the result has every key, so it must fit whatever is tried
     no_rows = np.zeros(given.rows_shape, dtype=bool)
     box = Kernel(kernel, given, no_rows, np.full(given.batch, given.n - given.queries))
-    shape = (*given.rows_shape, given.n)
-    check_memory(f"a result of shape {shape}", math.prod(shape) * np.dtype(given.dtype).itemsize)
-    weights = np.zeros(shape, given.dtype, order="F")  # so that untried keys' pages stay untouched
+    weights = blank_table((*given.rows_shape, given.n), given.dtype)
     for block in given.blocks(given.keys_to_try(inputs)):
         weights[..., block] = box.weights(0.0, 0.0, block)
     return weights

@@ -112,7 +112,6 @@ def measured_precision(box: Kernel, noise: Sample) -> Precision:
     eps = max(least_eps, EPS_IN_SIGMAS * sigma)
     if eps < HALF_FROM:
         return replace(FLOAT32, eps=eps)
-    floor = max(
-        FLOAT16.floor, *(least_number(finfo(x)) for x in box.given.arrays)
-    )  # fp8's is higher
+    least = max(least_number(finfo(x)) for x in box.given.arrays)  # fp8's is above float16's
+    floor = max(FLOAT16.floor, least)
     return replace(FLOAT16, eps=max(eps, FLOAT16.eps), floor=floor)

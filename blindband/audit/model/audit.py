@@ -54,16 +54,18 @@ def assert_model(
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
     masks: Sequence[Layer] | None = reading.masks if reading else None
     positions = Positions(model, n)
-    short = positions.short(masks or layers)
-    shrinks = FEW_SHRINKS if short < positions.long(masks or layers) else SHRINKS
-    check_context(layers, short)
-
     audit = ModelAudit(model, layers, masks, chunked, atol)
+    chunk_size = prefill_chunk_size(model)
+
+    short = positions.short(audit.masks)
+    shrinks = FEW_SHRINKS if short < positions.long(audit.masks) else SHRINKS
+    check_context(layers, short)
     with _evaluating(model), audit.progress.shown():
         passed = [x for x in edges_of(audit.masks) if x < short]
         harness = audit.check(short, passed, shrinks, is_long=False)
+
+        # Only now is it known where the model's caches evict, and so how long a run must be.
         bounds = [*audit.masks, *audit.evictions]
-        chunk_size = prefill_chunk_size(model)
         cut = [Chunk(chunk_size)] if chunk_size else []  # a prompt's first chunk ends at an edge
         n = positions.long(bounds + cut)
         if n > short:

@@ -65,9 +65,8 @@ class Generation:
         """The cache that `generate` makes for itself, or None."""
         with suppress(CallFailed):  # `faults` tells of that
             if self.model.can_generate():
-                return cache_in(
-                    self._generate(self.tokens[None, : SHORT_PREFILL + 1], SHORT_PREFILL)
-                )
+                row = self.tokens[None, : SHORT_PREFILL + 1]
+                return cache_in(self._generate(row, SHORT_PREFILL))
         return None
 
     def _spans(self) -> list[tuple[int, int]]:
