@@ -7,19 +7,22 @@ of one pass and the cache that it leaves.
 
 With --audit, assert_model runs on each type instead, and each alarm is held against a plain
 comparison of logits that uses none of the audit. So is each warning about a padded batch, and the
-lack of one.
+lack of one. That is in float32, and then in bfloat16 for the types with routed experts.
 """
 
 import argparse
+import copy
 import json
+import math
 import random
 import re
 import sys
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +42,8 @@ from blindband.read.config import read_config
 from peers import tiny
 from peers.tiny import Keys
 
+Verdicts = Callable[[str], Iterator[tuple[str, str]]]  # for each file of a type, with the reason
+
 N, DEPTH, W = 23, 9, 6
 LONGEST, FIRST = 8192, 5  # a default window is measured at its own length, in the first layers
 LIMITS = r"(?<!use_sliding_)window(_size)?$|^local_attention$|attention_chunk_size"
@@ -56,11 +61,12 @@ GIVEN: dict[str, Keys] = {
     "zamba2": {"layers_block_type": ["mamba", "mamba", "hybrid"] * 3},
 }
 # transformers' cache needs an attention layer, and sizes a BART-like decoder's by its encoder.
+SIZED_BY_THE_ENCODER = ("blenderbot", "blenderbot-small", "plbart", "whisper")
 FOR_A_CACHE: dict[str, Keys] = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba"] * 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"] * 3},
-    **{name: {"encoder_layers": DEPTH} for name in ("blenderbot", "blenderbot-small", "plbart")},
+    **{name: {"encoder_layers": DEPTH} for name in SIZED_BY_THE_ENCODER},
 }
 BERT_DEPTH = 2  # with norms after the residual, a deep random model all but forgets its input
 DEPTHS = r"(num_hidden|num|n|decoder)_layers?|num_blocks"
@@ -78,6 +84,7 @@ AUDIT_VERDICTS = (
 )
 MOVED = 1e-4  # of an output's size: well above float32's rounding, which routed experts show
 DIFFERENT = 2e-5  # the same for logits with and without a cache
+SHOWN_IN = {"float32": MOVED, "bfloat16": 0.1}  # a padded row that is farther off must be told of
 MASKED = -5e3  # a score under this was masked; the oldest models add only -1e4
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
@@ -357,35 +364,52 @@ def padding_error(model: Any) -> float:
     return float((together - right).abs().max() / right.abs().max())
 
 
-def padding_verdict(model: Any, notes: list[str]) -> tuple[str, str]:
+def padding_verdict(model: Any, notes: list[str], least_shown: float) -> tuple[str, str]:
     if unchecked := [note for note in notes if "padded batch was not checked" in note]:
         return "right", unchecked[0]
-    off, warned = padding_error(model), any("left-padded" in note for note in notes)
-    if warned:
+    off = padding_error(model)
+    if any("left-padded" in x and "may be rounding" not in x for x in notes):
         return "padding" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}"
-    return ("missed", f"padded, logits off by {off:.1e}") if off > MOVED else ("right", "")
+    return ("missed", f"padded, logits off by {off:.1e}") if off > least_shown else ("right", "")
 
 
-def audit_verdict(model: Any) -> tuple[str, str]:
+def plain_error(model: Any, title: str) -> float:
+    """By the plain comparison that an alarm with this title speaks of. Infinite if that raises."""
+    if "left-padded" in title:
+        return padding_error(model)
+    if not title.startswith("generate"):
+        return cut_error(model, [N // 2] * 2 if "several tokens" in title else [2] + [1] * N)
+    try:
+        return generate_error(model, "static" if "static" in title else None)
+    except Exception:
+        return math.inf if "does not run" in title else 0.0
+
+
+def audit_verdict(model: Any, dtype: str) -> tuple[str, str]:
+    """The audit runs in that type, and the plain comparisons in float32."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            bb.assert_model(model)
+            bb.assert_model(copy.deepcopy(model).to(getattr(torch, dtype)))
     except ValueError as error:
         return "refused", str(error)
     except AssertionError as error:
         title = str(error).splitlines()[0]
-        if title.startswith("generate"):
-            off = generate_error(model, "static" if "static" in title else None)
-        else:
-            off = cut_error(model, [N // 2] * 2 if "several tokens" in title else [2] + [1] * N)
+        off = plain_error(model, title)
         return "fault" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}; {title}"
     except Exception as error:
         return "crash", repr(error)
-    return padding_verdict(model, [str(warning.message) for warning in caught])
+    return padding_verdict(model, [str(warning.message) for warning in caught], SHOWN_IN[dtype])
 
 
-def audit_verdicts(model_type: str) -> Iterator[tuple[str, str]]:
+def has_experts(model_type: str) -> bool:
+    with suppress(Exception):  # it has no default config
+        keys = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
+        return any(re.search("experts|^ffn_config", key) and x for key, x in keys.items())
+    return False
+
+
+def audit_verdicts(model_type: str, dtype: str) -> Iterator[tuple[str, str]]:
     """On the richest file whose model runs."""
     try:
         tried = dict(files(model_type, stray_window=False))
@@ -402,8 +426,28 @@ def audit_verdicts(model_type: str) -> Iterator[tuple[str, str]]:
         except Exception as error:
             yield "not built", f"{name}: {error!r:.200}"
             continue
-        yield audit_verdict(model)
+        yield audit_verdict(model, dtype)
         return
+
+
+def sweep(
+    types: Sequence[str], verdicts: Verdicts, order: Sequence[str], name: str, verbose: bool
+) -> bool:
+    """Print a line for each type, and the counts. Whether no verdict fails the sweep."""
+    start, by_verdict = time.monotonic(), defaultdict(list)
+    for done, model_type in enumerate(types, 1):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = list(verdicts(model_type))
+        verdict, why = min(found, key=lambda x: order.index(x[0]))
+        by_verdict[verdict].append(model_type)
+        print(f"{done:3}/{len(types)} {model_type:26}{verdict:12}{why:.140}", flush=True)
+        if verbose:
+            print(*(f"{'':12}{x:10}{why}" for x, why in dict.fromkeys(found)), sep="\n")
+    counts = ", ".join(f"{len(by_verdict[x])} {x}" for x in order)
+    seconds = time.monotonic() - start
+    print(f"transformers {transformers.__version__}, {name}, {seconds:.0f} s: {counts}")
+    return not any(by_verdict[x] for x in order[: order.index("right")])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -420,21 +464,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.sample:
         types = random.Random(args.seed).sample(types, min(args.sample, len(types)))
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    verdicts = audit_verdicts if args.audit else reader_verdicts
-    order = AUDIT_VERDICTS if args.audit else READER_VERDICTS
-    start, by_verdict = time.monotonic(), defaultdict(list)
-    for done, model_type in enumerate(types, 1):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            found = list(verdicts(model_type))
-        verdict, why = min(found, key=lambda x: order.index(x[0]))
-        by_verdict[verdict].append(model_type)
-        print(f"{done:3}/{len(types)} {model_type:26}{verdict:12}{why:.140}", flush=True)
-        if args.verbose:
-            print(*(f"{'':12}{x:10}{why}" for x, why in dict.fromkeys(found)), sep="\n")
-    counts = ", ".join(f"{len(by_verdict[x])} {x}" for x in order)
-    print(f"transformers {transformers.__version__}, {time.monotonic() - start:.0f} s: {counts}")
-    return 1 if any(by_verdict[x] for x in order[: order.index("right")]) else 0
+    if not args.audit:
+        return int(not sweep(types, reader_verdicts, READER_VERDICTS, "the reader", args.verbose))
+    by_dtype = {"float32": types, "bfloat16": list(filter(has_experts, types))}
+    passed = [
+        sweep(some, partial(audit_verdicts, dtype=dtype), AUDIT_VERDICTS, dtype, args.verbose)
+        for dtype, some in by_dtype.items()
+        if some
+    ]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

@@ -1,22 +1,29 @@
 """Running a sequence under each schedule, and explaining how two runs differ."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from ..core.intervals import Bools, Floats, Ints, Spans, holds, runs
+from ..core.exact import support
+from ..core.intervals import Bools, Floats, Ints, holds, runs
+from ..core.layers import Layer
 from ..describe import spans_text
 from .messages import CallFailed
-from .precision import FLOAT32, Precision, gaps, is_whole, sizes_of
+from .plan import Plan
+from .precision import gaps, is_whole, sizes_of
 from .schedules import Call, Schedule, schedule_text
 
-NEAR_THE_LIMIT = 3  # times the difference that is allowed; right 16-bit models have reached 1.7
 CLEAR_MOVE = 16  # times rounding: a move this large cannot vanish by chance
+MOST_CALLS_FOR_A_CAUSE = 1000  # beyond these, only the inputs near the ends of the reach are tried
+ONLY_SINGLE_TOKENS = "Single tokens are right; to check only those, pass chunked=False"
 
 Outputs = dict[Any, Floats]  # by part, each of shape (positions, features). A stream has one part.
 Advance = Callable[[int, Call, Any], tuple[Outputs, Any]]  # (start, call, state) -> (them, state)
+MovesOfAnOutput = Callable[[Schedule, Ints], Floats]  # under a schedule, with each of these inputs
 
 
 def call_by_call(advance: Advance, schedule: Schedule) -> list[Outputs]:
@@ -38,55 +45,72 @@ def joined(pieces: Sequence[Outputs], part: Any) -> Floats:
     return np.concatenate(rows) if rows else np.empty((0, 0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Difference:
-    position: int  # of the first wrong output
-    amount: float
-    size: float  # of the right output there
-    largest_share: float  # that any output is off by
-    schedule: Schedule = ()  # up to the call that gave that output
+    """The wrong outputs of one run, in order."""
+
+    positions: Ints
+    amounts: Floats
+    sizes: Floats  # of the right outputs
+    shares: Floats  # of those sizes, that they are off by
+    way: Schedule = ()  # how the run was fed
+    rows_so_far: Sequence[int] = ()  # that it had returned after each call
     part: Any = None
 
     @property
+    def position(self) -> int:
+        return int(self.positions[0])
+
+    @property
+    def schedule(self) -> Schedule:
+        """The way, up to the call that gave the first wrong output."""
+        return self.way[: bisect_right(self.rows_so_far, self.position) + 1]
+
+    @property
     def off(self) -> str:
-        if not np.isfinite(self.amount):
+        if not np.isfinite(amount := self.amounts[0]):
             return f"output {self.position} is NaN or infinite in only one"
-        share = f"{100 * self.amount / self.size:.3g}% of its size"
-        return f"output {self.position} is off by {self.amount:.1e}, or {share}"
+        share = f"{100 * amount / self.sizes[0]:.3g}% of its size"
+        return f"output {self.position} is off by {amount:.1e}, or {share}"
 
     def against(self, baseline: str) -> str:
         return f"{baseline}, against fed {schedule_text(self.schedule)}: {self.off}"
 
-    def rounding_lines(self, precision: Precision, atol: float | None) -> list[str]:
-        """In 16 bits, right code comes close to the limit, so it may now and then pass it."""
-        is_near = atol is None and self.largest_share < NEAR_THE_LIMIT * precision.recut
-        if not is_near or precision.eps <= FLOAT32.eps:
-            return []
-        return [
-            f"no output is off by more than {100 * self.largest_share:.3g}%, which in"
-            f" {precision.name} may be rounding: try it in float32"
-        ]
+    def only(self, kept: Bools) -> "Difference | None":
+        """Some of these outputs; None if that leaves none."""
+        if not kept.any():
+            return None
+        return replace(
+            self,
+            positions=self.positions[kept],
+            amounts=self.amounts[kept],
+            sizes=self.sizes[kept],
+            shares=self.shares[kept],
+        )
 
 
-def first_difference(
+def difference(
     outputs: Floats, right: Floats, share: float, atol: float | None
 ) -> Difference | None:
-    """The first row that is off by more than atol, or else by that share of its size. Rows that
-    only one side has are not compared, and an infinity equals itself."""
+    """The rows that are off by more than atol, or else by that share of their size. Rows that only
+    one side has are not compared, and an infinity equals itself."""
     if not (rows := min(len(outputs), len(right))):
         return None
-    amounts = gaps(outputs[:rows], right[:rows])
     if is_whole(outputs) and is_whole(right):
         share = 0.0
+    every = row_by_row(outputs[:rows], right)
+    return every.only(~(every.shares <= share) if atol is None else ~(every.amounts <= atol))
+
+
+def row_by_row(outputs: Floats, right: Floats) -> Difference:
+    """How far off each row is, however little. `right` may have more rows."""
+    rows = len(outputs)
+    amounts = gaps(outputs, right[:rows])
     # A barred token's logit, be it -inf or always -3e38, sets no row's size.
     finite = np.where(np.isinf(right), 0.0, right)
     sizes = sizes_of(np.where(steady_features(right), 0.0, finite))[:rows]
     shares = (amounts / np.maximum(sizes[:, None], np.abs(finite[:rows]))).max(axis=1)
-    wrong = ~(shares <= share) if atol is None else ~(amounts.max(axis=1) <= atol)
-    if not wrong.any():
-        return None
-    i = int(wrong.argmax())
-    return Difference(i, amounts[i].max(), sizes[i], shares.max())
+    return Difference(np.arange(rows), amounts.max(axis=1), sizes, shares)
 
 
 def steady_features(outputs: Floats) -> Bools:
@@ -111,7 +135,7 @@ def run_schedules(
     share: float,
     atol: float | None,
 ) -> Outcome:
-    """Each schedule's first wrong part. An error ends only its own schedule, as a difference under
+    """Each schedule's wrong parts. An error ends only its own schedule, as a difference under
     another would say more."""
     outcome = Outcome()
     for schedule in schedules:
@@ -121,37 +145,47 @@ def run_schedules(
             outcome.errors[schedule] = error
             continue
         for part in right:
-            ends = np.cumsum([len(x[part]) for x in pieces])
-            outcome.rows[schedule] = int(ends[-1])
-            if found := first_difference(joined(pieces, part), right[part], share, atol):
-                calls = int(ends.searchsorted(found.position + 1)) + 1
-                outcome.differences.append(replace(found, schedule=schedule[:calls], part=part))
-                break
+            so_far = list(accumulate(len(x[part]) for x in pieces))
+            outcome.rows[schedule] = so_far[-1]
+            if found := difference(joined(pieces, part), right[part], share, atol):
+                found = replace(found, way=schedule, rows_so_far=so_far, part=part)
+                outcome.differences.append(found)
     return outcome
 
 
+def complexity(schedule: Schedule) -> tuple[bool, int, int]:
+    """Least for one with no drafts, the fewest calls, and then the fewest tokens."""
+    tokens = sum(call.tokens + call.drafts for call in schedule)
+    return any(call.drafts for call in schedule), len(schedule), tokens
+
+
 def simplest(differences: Sequence[Difference]) -> Difference:
-    """The one whose schedule has no drafts, the fewest calls, and then the fewest tokens."""
-
-    def complexity(found: Difference) -> tuple[bool, int, int]:
-        tokens = sum(call.tokens + call.drafts for call in found.schedule)
-        return any(call.drafts for call in found.schedule), len(found.schedule), tokens
-
-    largest_share = np.max([found.largest_share for found in differences])
-    return replace(min(differences, key=complexity), largest_share=largest_share)
+    """Of each way's first wrong part, the one that the simplest schedule shows."""
+    first_parts = {found.way: found for found in reversed(differences)}
+    firsts = [found for found in differences if first_parts[found.way] is found]
+    return min(firsts, key=lambda found: complexity(found.schedule))
 
 
-def near_the_ends(reach: Spans, n: int) -> Ints:
-    """The inputs around the ends of an output's reach, where a cache loses or leaks one."""
-    return np.unique(np.add.outer([*reach[0], *reach[-1]], (-1, 0, 1)).clip(0, n - 1))
+def largest_share(differences: Iterable[Difference]) -> float:
+    return float(np.max([found.shares.max() for found in differences]))
 
 
-def lost_or_leaked(i: int, cols: Ints, reach: Spans, moves: Floats, due: Floats) -> list[str]:
-    """How a schedule changes output i's reach. `due` is the baseline's moves, in roundings."""
-    allowed = holds(reach, cols)
+def lost_or_leaked(
+    found: Difference, stack: Sequence[Layer], plan: Plan, moves: MovesOfAnOutput, rounding: float
+) -> list[str]:
+    """Which inputs the first wrong output has lost or gained under its schedule. `rounding` is the
+    least move that it can show."""
+    i, n = found.position, sum(call.tokens for call in plan.baseline)
+    reach = support(stack, n, i)
+    cols = np.unique(np.add.outer([*reach[0], *reach[-1]], (-1, 0, 1)).clip(0, n - 1))
+    if len(plan.places) * len(found.schedule) <= MOST_CALLS_FOR_A_CAUSE:
+        cols = np.union1d(cols, plan.places)
+
+    allowed, moved = holds(reach, cols), moves(found.schedule, cols) > 0
+    is_due = moves(plan.baseline, cols) > CLEAR_MOVE * rounding
     kinds = {
-        "leaked": ("moves", (moves > 0) & ~allowed),
-        "lost": ("does not move", (moves == 0) & allowed & (due > CLEAR_MOVE)),
+        "leaked": ("moves", moved & ~allowed),
+        "lost": ("does not move", ~moved & allowed & is_due),
     }
     lines = []
     for kind, (verb, wrong) in kinds.items():

@@ -24,6 +24,10 @@ class Precision:
     stray: float  # how far rounding can move an output that does not read what was changed
     recut: float  # how far two orders of the same sums can differ, as with and without a cache
 
+    @property
+    def is_16_bit(self) -> bool:
+        return self.eps > FLOAT32.eps
+
     def least_moves(self, outputs: Floats) -> Floats:
         """About the least move that each row of outputs can show."""
         sizes = np.ones(len(outputs)) if is_whole(outputs) else np.abs(outputs).mean(axis=-1)

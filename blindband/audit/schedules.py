@@ -15,6 +15,11 @@ RANDOM_SCHEDULES, RANDOM_CALLS = 16, 48  # how many, and the most calls in each
 LONG_CONVERSATIONS = 5  # each takes up to a call for every token
 TURNS = 4  # in one more, which has equal parts
 FEW_TOKENS = 3  # enough to fill a window from one short of it, and to pass it
+SHORT_PREFILL = 2  # the fewest tokens that take a prefill's path
+REAL_PROMPT = 40  # tokens: more than a block of 32, and no multiple of 16
+PAST_AN_EDGE = 19  # tokens that are fed after it: enough to wrap a small ring buffer twice
+RUN_UP = 70  # tokens that are decoded before it: enough to end a page of 64 that a prompt began
+CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
 
 
 @dataclass(frozen=True)
@@ -103,3 +108,47 @@ def with_drafts(n: int, cuts: Iterable[int], longest: int, prompt: int = 0) -> I
             yield (*in_pieces(cut, longest), Call(0, drafts), *after)
         if drafts < min(longest, n - prompt):
             yield in_pieces(prompt, longest) + (Call(1, drafts),) * (n - prompt - drafts)
+
+
+def cut_at(n: int, *ends: int) -> Schedule:
+    """The calls that end at these positions, as far as there are tokens."""
+    return tuple(map(Call, np.diff(np.unique(np.clip([0, *ends], 0, n))).tolist()))
+
+
+def _decoding_from(start: int) -> range:
+    """Where a call that ends at `start`, and a few single tokens after it, end."""
+    return range(start, start + FEW_TOKENS + 1)
+
+
+def chat_then_decoding(n: int) -> Schedule:
+    """A real prompt, a few single tokens, a longer second turn, and single tokens to the end."""
+    return cut_at(n, *_decoding_from(REAL_PROMPT), *range(3 * REAL_PROMPT, n), n)
+
+
+def several_turns(n: int) -> Schedule:
+    """Turns of equal length, each with a few single tokens at its end."""
+    starts = [turn * n // TURNS - FEW_TOKENS for turn in range(1, TURNS + 1)]
+    return cut_at(n, *(end for start in starts for end in _decoding_from(start)))
+
+
+def through_an_edge(n: int, edge: int, run_up: int = RUN_UP) -> list[Schedule]:
+    """A long prompt, and then the edge is passed in single tokens, in small chunks or in one."""
+    end = edge + PAST_AN_EDGE
+    return [
+        cut_at(n, *range(edge - run_up, end + 1)),
+        cut_at(n, *range(edge - CHUNK_TOKENS - 2, end, CHUNK_TOKENS)),
+        cut_at(n, edge - 1, end),
+    ]
+
+
+def around_an_edge(n: int, edge: int) -> list[Schedule]:
+    """Prompts that end near the edge and past it, chunks on a full cache, and conversations."""
+    last = _decoding_from(n - FEW_TOKENS)
+    return [
+        *(cut_at(n, *_decoding_from(prompt)) for prompt in (edge - 1, edge, edge + 1)),
+        cut_at(n, *last),
+        cut_at(n, edge + 1, edge + 3, edge + 6, edge + 7, n),
+        cut_at(n, *_decoding_from(SHORT_PREFILL), *last),  # a long second turn
+        cut_at(n, *_decoding_from(edge - FEW_TOKENS), *_decoding_from(edge), *last),
+        cut_at(n, edge // 2, *last),  # a prompt in two halves
+    ]

@@ -295,7 +295,8 @@ def test_sdpa_in_bfloat16_that_skips_a_page_of_128k_keys_fails_on_a_sample():
 def test_a_torch_recurrence_is_a_step_as_it_stands(kind):
     torch.manual_seed(0)
     bb.assert_stream(kind(8, 8), torch.randn(12, 8), "ssm")
-    bb.assert_stream(kind(8, 8).bfloat16(), torch.randn(12, 8).bfloat16())
+    with pytest.warns(UserWarning, match="computes in bfloat16"):
+        bb.assert_stream(kind(8, 8).bfloat16(), torch.randn(12, 8).bfloat16())
     with pytest.raises(AssertionError, match="is off by"):
         bb.assert_stream(kind(8, 8, bidirectional=True), torch.randn(12, 8))
 

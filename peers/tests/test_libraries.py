@@ -1,8 +1,10 @@
-"""The faults that docs/audit.md lists in other libraries: without the audit, and then by it."""
+"""The faults that docs/evidence.md lists in other libraries: without the audit, and then by it."""
 
 import pytest
 import torch
 from local_attention import LocalAttention
+from minGRU_pytorch.minGRU import minGRU
+from minGRU_pytorch.minLSTM import minLSTM
 from titans_pytorch import NeuralMemory
 from x_transformers import Decoder
 
@@ -67,3 +69,24 @@ def test_titans_memory_depends_on_how_a_chunk_is_cut():
     assert off(step(x[2:4], step(x[:2], None)[1])[0], step(x[:4], None)[0][2:]) > 0.05
     with pytest.raises(AssertionError, match="is off by"):
         bb.assert_stream(step, x)
+
+
+def recurrent_step(cell):
+    def step(x, state):
+        out, state = cell(x[None], state, return_next_prev_hidden=True)
+        return out[0], state
+
+    return step
+
+
+def test_minlstm_squashes_the_state_that_several_tokens_start_from():
+    step, x = recurrent_step(minLSTM(16)), torch.randn(8, 16)
+    assert off(step(x[1:3], step(x[:1], None)[1])[0], step(x[:3], None)[0][1:]) > 0.05
+    with pytest.raises(AssertionError, match="(?s)1 token, then 2 tokens.*chunked=False"):
+        bb.assert_stream(step, x)
+    bb.assert_stream(step, x, chunked=False)
+
+
+def test_mingru_at_length_differs_only_by_rounding():
+    with pytest.warns(UserWarning, match="rounding could explain"):
+        bb.assert_stream(recurrent_step(minGRU(16)), torch.randn(1024, 16))

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -14,7 +15,7 @@ from peers import sweep, tiny
 
 DENSE = "llama gpt2 phi3 starcoder2 qwen2 gemma2 gemma3_text gemma3n_text gemma4_text olmo3"
 EXPERTS = "mixtral qwen3_moe gpt_oss llama4_text"
-HYBRID = "jamba bamba mamba rwkv falcon_h1 nemotron_h qwen3_next minimax lfm2"
+HYBRID = "jamba mamba rwkv falcon_h1 nemotron_h qwen3_next minimax lfm2"
 RESTARTING = ["mamba", "falcon_mamba", "jamba", "zamba"]  # in transformers 5.27.1
 F, S = "full_attention", "sliding_attention"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:the state fades")
@@ -319,10 +320,13 @@ def test_tokens_that_the_head_bars_hide_no_fault(barred):
 def test_in_bfloat16_a_padded_row_near_the_limit_may_be_rounding(times, may_be_rounding):
     llama = model("llama", 1, None).bfloat16()
     llama.lm_head.register_forward_hook(lambda m, a, out: out * times ** (len(out) - 1))
-    with pytest.warns(UserWarning) as caught:
-        bb.assert_model(llama, n=8)
-    (note,) = [str(x.message) for x in caught if "left-padded" in str(x.message)]
-    assert ("in bfloat16 may be rounding" in note) == may_be_rounding
+    if may_be_rounding:
+        with pytest.warns(UserWarning) as caught:
+            bb.assert_model(llama, n=8)
+        assert re.search("(?s)left-padded.*in bfloat16 may be rounding", str(caught[0].message))
+    else:
+        with pytest.raises(AssertionError, match="left-padded"):
+            bb.assert_model(llama, n=8)
 
 
 @pytest.mark.parametrize(("times", "fails"), [(1.07, False), (1.13, True)])

@@ -81,7 +81,7 @@ def faults(w, rng):
 
 
 @pytest.mark.parametrize(("name", "w"), [("mistral", 4096), ("gemma4_text", W), ("gpt_oss", 128)])
-def test_a_right_model_passes_in_calls_that_do_not_grow_with_its_window(name, w):
+def test_a_right_model_passes_in_its_whole_decodes_and_a_budget_of_calls(name, w):
     reusing = {"layer_types": [S, F, S, F], "num_kv_shared_layers": 2}
     keys = {"mistral": {"depth": 1}, "gemma4_text": {"depth": 4, **reusing}}.get(name, {})
     built, calls = model(name, w, **keys), []
@@ -91,7 +91,9 @@ def test_a_right_model_passes_in_calls_that_do_not_grow_with_its_window(name, w)
     if name == "mistral":
         built.set_attn_implementation("sdpa")
     bb.assert_model(built)
-    assert len(calls) < 1000 and sum(tokens > 100 for tokens in calls) < 100 and max(calls) > w
+    whole_decodes = 2 * max(calls) + 275  # a plain loop and generate; and the static cache's
+    assert len(calls) - whole_decodes < 1000 and max(calls) > w
+    assert sum(tokens > 100 for tokens in calls) < 100
 
 
 @pytest.mark.parametrize("fault", faults(W, random.Random(0)))

@@ -1,14 +1,14 @@
 """Hold a transformers model against its stack: each layer alone, its cache, then `generate`.
 
-All three are tried twice: at every position of a short sequence, and then, if the model has edges
-past that, at those edges of a long one.
+All three are tried twice: at every position of a short sequence, and then on a long one. runs.py
+says what each run does.
 """
 
 import copy
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,16 +19,20 @@ from ...progress import Progress
 from ...read.config import read_config
 from ...read.text import StackLike, layers_of
 from ...read.unknown_family import DECODER_CLASS
-from ..edges import PAST_AN_EDGE, edges_of
 from ..length import refuse_if_nothing_is_evicted
-from ..messages import failure, held_back
-from ..precision import FLOAT32, check_atol
-from ..schedules import FEW_TOKENS
+from ..messages import failure, held_back, paragraph
+from ..plan import edges_of
+from ..precision import check_atol
+from ..rounding import coarse_type
+from ..schedules import FEW_TOKENS, PAST_AN_EDGE
 from .caching import CacheAudit
-from .generate import Generation, prefill_chunk_size
+from .experts import Experts
+from .forcing import prefill_chunk_size, small_caches
+from .generate import Generation
 from .harness import Harness, NoCache
-from .layerwise import FEW_SHRINKS, SHRINKS, LayerReach, Notes
-from .positions import Positions
+from .layerwise import LayerReach, Notes
+from .positions import Positions, scan_chunk_size
+from .runs import FEW_SHRINKS, SHRINKS, Run, long_run, short_run
 from .trials import Block, Trials
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
@@ -53,40 +57,13 @@ def assert_model(
     reading = read_config(_live_config(model)) if stack is None else None
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
     masks: Sequence[Layer] | None = reading.masks if reading else None
-    positions = Positions(model, n)
-    audit = ModelAudit(model, layers, masks, chunked, atol)
-    chunk_size = prefill_chunk_size(model)
-
-    short = positions.short(audit.masks)
-    shrinks = FEW_SHRINKS if short < positions.long(audit.masks) else SHRINKS
-    check_context(layers, short)
+    audit = ModelAudit(model, layers, masks, Positions(model, n), chunked, atol)
     with _evaluating(model), audit.progress.shown():
-        passed = [x for x in edges_of(audit.masks) if x < short]
-        harness = audit.check(short, passed, shrinks, is_long=False)
-
-        # Only now is it known where the model's caches evict, and so how long a run must be.
-        bounds = [*audit.masks, *audit.evictions]
-        cut = [Chunk(chunk_size)] if chunk_size else []  # a prompt's first chunk ends at an edge
-        n = positions.long(bounds + cut)
-        if n > short:
-            check_context(layers, n)
-            unpassed = [x for x in edges_of(bounds + cut) if short - PAST_AN_EDGE < x < n]
-            audit.check(n, unpassed or [n - PAST_AN_EDGE], FEW_SHRINKS, is_long=True)
-    if audit.refusals:
-        raise audit.refusals[0]
-    positions.refuse_too_wide(bounds)
-    refuse_if_nothing_is_evicted(positions.reachable(bounds), n, "n")
-
-    notes = [f"{x}, in layers {sorted(where)}" if where else x for x, where in audit.notes.items()]
-    if positions.reachable(cut) and n - FEW_TOKENS <= (chunk_size or 0):
-        notes.append(f"no prompt was longer than the model's prefill_chunk_size, {chunk_size}")
-    if (precision := harness.precision).eps > FLOAT32.eps and atol is None:
-        notes.append(
-            f"the model computes in {precision.name}, so a cache that is under"
-            f" {100 * precision.recut:g}% off could pass: try it in float32 too"
-        )
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
+        audit.check_a_short_run()
+        audit.check_a_long_run()
+    audit.refuse_if_unjudged()
+    for caveat in audit.caveats():
+        warnings.warn(caveat, stacklevel=2)
 
 
 class ModelAudit:
@@ -95,6 +72,7 @@ class ModelAudit:
         model: Any,
         stack: Sequence[Layer],
         masks: Sequence[Layer] | None,
+        positions: Positions,
         chunked: bool,
         atol: float | None,
     ) -> None:
@@ -102,49 +80,89 @@ class ModelAudit:
         self.stack = stack
         self.masks = masks or stack  # the config's word on layers that reuse keys
         self.is_from_config = masks is not None
+        self.positions = positions
         self.chunked = chunked
         self.atol = atol
         self.progress = Progress()
-        self.evictions: set[Window] = set()  # what the model's caches say that they keep
+        self.experts = Experts(model)
+        self.bounds = list(self.masks)  # and, after the short run, what the caches say they keep
+        self.n = positions.short(self.masks)  # of the latest run
         self.notes: Notes = defaultdict(set)
         self.refusals: list[ValueError] = []
 
-    def check(self, n: int, edges: list[int], shrinks: Sequence[int], is_long: bool) -> Harness:
+    def check_a_short_run(self) -> None:
+        shrinks = FEW_SHRINKS if self.positions.has_far_edges(self.masks) else SHRINKS
+        run = short_run(self.n, self.masks, self.chunked, shrinks)
+        harness = self._check(run, LayerReach.faults)
+        self.precision = harness.precision
+        for cache in small_caches(harness):
+            sizes = {getattr(x, "sliding_window", None) for x in getattr(cache, "layers", ())}
+            self.bounds += [Window(size) for size in sizes if size]
+
+    def check_a_long_run(self) -> None:
+        """A prompt's first chunk and a scan's each end at an edge too."""
+        sizes = prefill_chunk_size(self.model), scan_chunk_size(self.model.config)
+        bounds = [*self.bounds, *(Chunk(size) for size in sizes if size)]
+        short, n = self.n, self.positions.long(bounds)
+        if n > short:
+            self.n = n
+            unpassed = [x for x in edges_of(bounds) if short - PAST_AN_EDGE < x < n]
+            run = long_run(n, self.masks, self.chunked, unpassed or [n - PAST_AN_EDGE])
+            self._check(run, LayerReach.faults_at_length)
+
+    def refuse_if_unjudged(self) -> None:
+        if self.refusals:
+            raise self.refusals[0]
+        self.positions.refuse_too_wide(self.bounds)
+        refuse_if_nothing_is_evicted(self.positions.reachable(self.bounds), self.n, "n")
+
+    def caveats(self) -> list[str]:
+        """Where both runs found the same thing, only the first says so."""
+        by_title: dict[str, str] = {}
+        for note, layers in self.notes.items():
+            title, *lines = note.splitlines()
+            where = f", in layers {sorted(layers)}" if layers else ""
+            by_title.setdefault(title, "\n".join([title + where, *lines]))
+        caveats = list(by_title.values())
+
+        size = prefill_chunk_size(self.model)
+        if size and self.positions.reachable([Chunk(size)]) and self.n - FEW_TOKENS <= size:
+            caveats.append(f"no prompt was longer than the model's prefill_chunk_size, {size}")
+        if lines := coarse_type("the model", self.precision, self.atol) + self.experts.lines():
+            caveats.append(paragraph(lines))
+        return caveats
+
+    def _check(self, run: Run, reach_faults: Callable[[LayerReach], list[str]]) -> Harness:
         """Raises at the first fault."""
+        check_context(self.stack, run.n)
         with ExitStack() as hooks:
-            self.progress.step = f"assert_model: each layer's reach, on {n:,} tokens"
-            harness = Harness(self.model, n, hooks, is_long)
-            trials = self._trials(harness)
-            reach = LayerReach(trials, self.notes, shrinks)
-            _fail_on(reach.faults_at_length() if is_long else reach.faults())
+            self.progress.step = f"assert_model: each layer's reach, on {run.n:,} tokens"
+            harness = Harness(self.model, run, hooks)
+            trials = self._trials(harness, run)
+            _fail_on(reach_faults(LayerReach(trials, self.experts, self.notes)))
 
-            self.progress.step = f"assert_model: the cache, on {n:,} tokens"
+            self.progress.step = f"assert_model: the cache, on {run.n:,} tokens"
             with held_back(self.refusals):
-                self._check_cache(trials, edges)
+                self._check_cache(trials)
 
-        self.progress.step = f"assert_model: generate, on {n:,} tokens"
-        generation = Generation(harness, edges, self.atol)
+        self.progress.step = f"assert_model: generate, on {run.n:,} tokens"
+        generation = Generation(harness, run, self.masks, self.experts, self.atol)
         _fail_on(generation.faults())
-        self._note_evictions(generation.small_cache())
         self.notes.update({note: set() for note in generation.notes})
         return harness
 
-    def _trials(self, harness: Harness) -> Trials:
+    def _trials(self, harness: Harness, run: Run) -> Trials:
         depth, layers = len(harness.layers), len(self.stack)
         if layers % depth or (layers > depth and not self.is_from_config):
             raise ValueError(f"the model has {depth} layers, the stack {layers}")
-        return Trials(harness, _blocks(self.stack, depth), _blocks(self.masks, depth), self.atol)
+        blocks, masks = _blocks(self.stack, depth), _blocks(self.masks, depth)
+        return Trials(harness, run, blocks, masks, self.atol)
 
-    def _check_cache(self, trials: Trials, edges: list[int]) -> None:
+    def _check_cache(self, trials: Trials) -> None:
         try:
-            _fail_on(CacheAudit(trials, edges, self.chunked).faults())
+            _fail_on(CacheAudit(trials, self.experts).faults())
         except NoCache:
             self.notes["the model returns no cache, so decoding was not checked"] = set()
-        self._note_evictions(trials.harness.small_cache())
-
-    def _note_evictions(self, cache: Any) -> None:
-        sizes = (getattr(layer, "sliding_window", None) for layer in getattr(cache, "layers", ()))
-        self.evictions |= {Window(size) for size in sizes if size}
 
 
 def _fail_on(lines: list[str]) -> None:

@@ -1,141 +1,148 @@
 """A model's cache: every layer gives the outputs of one pass, however the sequence is cut."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from ...core.exact import support
+from ...core.intervals import Floats, Ints
 from ..differences import (
+    ONLY_SINGLE_TOKENS,
     Difference,
-    Outputs,
+    Outcome,
     lost_or_leaked,
-    near_the_ends,
     run_schedules,
     simplest,
 )
-from ..edges import CHUNK_TOKENS, PAST_AN_EDGE, around_an_edge, through_an_edge
 from ..messages import CallFailed
 from ..precision import shares_off
-from ..schedules import FEW_TOKENS, Schedule, conversations, first_turn, in_pieces, prefill_then
+from ..rounding import near_the_limit
+from ..schedules import Schedule
+from .experts import Experts
 from .harness import EMBEDDING, FINAL, Inputs
-from .layerwise import SHRINKS
 from .positions import rope_lines
+from .runs import SHRINKS
 from .trials import Trials
 
-SHORT_PREFILL = 2
 CHUNKS_MAY_ERR = 32  # times as much as single tokens did
-MOST_CALLS_FOR_A_CAUSE = 1000  # beyond these, only the inputs near the ends of the reach are tried
-ONLY_SINGLE_TOKENS = "Single tokens are right; to check only those, pass chunked=False"
-LOUD_EVERY = 3  # positions near an edge; see `_few_loud_keys`
 LOUD_KEY_LOST = 0.1  # of an output's size. One lost of a dozen loud keys moves it by more.
 
 
+@dataclass(frozen=True)
+class Trial:
+    """Some schedules, how they are fed, and how far an output may be from that of one pass."""
+
+    schedules: list[Schedule]
+    share: float
+    with_positions: bool = True
+    has_loud_keys: bool = False
+
+
 class CacheAudit:
-    def __init__(self, trials: Trials, edges: Sequence[int], chunked: bool) -> None:
+    def __init__(self, trials: Trials, experts: Experts) -> None:
         self.trials = trials
-        self.edges = edges
-        self.chunked = chunked
+        self.experts = experts
+        self.run = trials.run
         self.precision = trials.harness.precision
 
     def faults(self) -> list[str]:
-        """Raises NoCache if the model has none."""
-        schedules = self._schedules()
-        decoding = [x for x in schedules if x == first_turn(x)]
-        chunks = [x for x in schedules if x != first_turn(x)]
-        if not self.chunked:
-            decoding, chunks = [*decoding, *map(first_turn, chunks)], []
-        found = self._differences(decoding, self.precision.recut)
-        if not found and chunks:
-            found = self._with_chunks(chunks, sample=decoding[0])
-        if not found and self.trials.harness.is_long:
-            found = self._with_a_few_loud_keys()
+        """Single tokens, then chunks, then loud keys. Raises NoCache if the model has none."""
+        run, share = self.run, self.precision.recut
+        cuts, chunk_cuts = self._split(run.plan.others)
+        loops, chunk_loops = self._split(run.plain_loops)
+        if lines := self._first_fault(Trial(cuts, share), Trial(loops, share, False)):
+            return lines
 
-        if in_decoding := [x for x in found if x.schedule == first_turn(x.schedule)]:
-            return self._lines(simplest(in_decoding), "cached decoding")
-        if found:
-            what = "a call of several tokens on top of a cache"
-            return [*self._lines(simplest(found), what), ONLY_SINGLE_TOKENS]
-        return []
+        if chunk_cuts:
+            share = self._share_for_chunks(sample=cuts[0])
+        try:
+            lines = self._first_fault(Trial(chunk_cuts, share), Trial(chunk_loops, share, False))
+        except CallFailed as raised:
+            raise ValueError(f"{raised}. {ONLY_SINGLE_TOKENS}") from raised.__cause__
+        loud = Trial(run.loud_schedules, LOUD_KEY_LOST, has_loud_keys=True)
+        return lines or self._first_fault(loud)
 
-    def _schedules(self) -> list[Schedule]:
-        """Cut where the cache is nearly empty, about to fill up, and past full."""
-        n = self.trials.n
-        if self.trials.harness.is_long:
-            return [x for at in self.edges for x in through_an_edge(n, at) + around_an_edge(n, at)]
-        filling = max(self.edges, default=n // 3)
-        cuts = sorted({SHORT_PREFILL, max(filling - 1, SHORT_PREFILL), n - FEW_TOKENS})
-        return [
-            *prefill_then(n, cuts, 1, longest=n),
-            *prefill_then(n, cuts, n, longest=n),
-            *conversations(n, cuts, longest=n),
-            in_pieces(n, CHUNK_TOKENS),
-        ]
+    def _split(self, schedules: list[Schedule]) -> tuple[list[Schedule], list[Schedule]]:
+        """Those with only single tokens after the prompt, and the rest."""
+        decoding = [x for x in schedules if self.run.planner.is_decoding(x)]
+        return decoding, [x for x in schedules if x not in decoding]
 
-    def _differences(
-        self,
-        schedules: list[Schedule],
-        share: float,
-        trial: tuple[Inputs, Outputs] | None = None,
-    ) -> list[Difference]:
-        """If there is none, any error of the model is raised. `trial` is other inputs than the
-        usual ones, and one pass's outputs for them."""
-        inputs, right = trial or (self.trials.inputs, self.trials.base)
-        advance = partial(self.trials.harness.advance, inputs)
-        outcome = run_schedules(advance, dict.fromkeys(schedules), right, share, self.trials.atol)
-        if outcome.errors and not outcome.differences:
-            raise next(iter(outcome.errors.values()))
-        return outcome.differences
-
-    def _with_chunks(self, schedules: list[Schedule], sample: Schedule) -> list[Difference]:
+    def _share_for_chunks(self, sample: Schedule) -> float:
         """A lost state may be a small part of the output, so allow little more than this sample of
         decoding needs."""
         trials = self.trials
-        decoded = trials.run(trials.inputs, sample).items()
+        decoded = trials.outputs(trials.inputs, sample).items()
         error = max(shares_off(x, trials.base[part][: len(x)]).max() for part, x in decoded)
-        share = min(self.precision.recut, CHUNKS_MAY_ERR * max(error, self.precision.eps))
-        try:
-            return self._differences(schedules, share)
-        except CallFailed as raised:
-            raise ValueError(f"{raised}. {ONLY_SINGLE_TOKENS}") from raised.__cause__
+        return min(self.precision.recut, CHUNKS_MAY_ERR * max(error, self.precision.eps))
 
-    def _with_a_few_loud_keys(self) -> list[Difference]:
-        """One key among thousands is lost in an output's rounding. So make all the states tiny but
-        a few: some of those that are evicted past an edge, and some that are written there."""
-        trials = self.trials
-        since_an_edge = np.subtract.outer(trials.positions, [0, *self.edges])
-        is_near = ((since_an_edge >= 0) & (since_an_edge < PAST_AN_EDGE)).any(axis=1)
-        is_loud = is_near & (trials.positions % LOUD_EVERY == 0)
-        states = trials.noise() / np.where(is_loud, 1, SHRINKS[-1])[:, None]
-        inputs = Inputs(trials.inputs.tokens, [states] * len(trials.blocks))
-        schedules = [x for edge in self.edges for x in through_an_edge(trials.n, edge, FEW_TOKENS)]
-        if not self.chunked:
-            schedules = [x for x in schedules if x == first_turn(x)]
-        trial = inputs, trials.run(inputs, trials.one_pass)
-        return self._differences(schedules, LOUD_KEY_LOST, trial)
+    def _first_fault(self, *trials: Trial) -> list[str]:
+        """If there is none, any error of the model is raised."""
+        errors: list[CallFailed] = []
+        for trial in (x for x in trials if x.schedules):
+            outcome = self._outcome(trial, draw=0)
+            if found := self._faults_in(outcome, trial):
+                return self._lines(found, trial)
+            errors += outcome.errors.values()
+        if errors:
+            raise errors[0]
+        return []
 
-    def _lines(self, found: Difference, what: str) -> list[str]:
+    def _faults_in(self, outcome: Outcome, trial: Trial) -> list[Difference]:
+        def redraw(draw: int, found: list[Difference]) -> list[Difference]:
+            ways = list(dict.fromkeys(x.way for x in found))
+            return self._outcome(replace(trial, schedules=ways), draw).differences
+
+        return self.experts.faults_among(outcome.differences, redraw, self.precision)
+
+    def _outcome(self, trial: Trial, draw: int) -> Outcome:
         trials = self.trials
-        blame = self._changes_of_reach(found) or [
-            "either may be the wrong one, though the one pass has the right reach",
-            *found.rounding_lines(self.precision, trials.atol),
-        ]
+        inputs = trials.drawn() if draw else trials.inputs
+        if trial.has_loud_keys:
+            is_loud = np.isin(trials.positions, self.run.loud_keys)
+            states = trials.noise() / np.where(is_loud, 1, SHRINKS[-1])[:, None]
+            inputs = Inputs(inputs.tokens, [states] * len(trials.blocks))
+        if not trial.with_positions:
+            inputs = replace(inputs, with_positions=False)
+        right = trials.base if inputs is trials.inputs else trials.outputs(inputs, trials.one_pass)
+        advance = partial(trials.harness.advance, inputs)
+        return run_schedules(advance, trial.schedules, right, trial.share, trials.atol)
+
+    def _lines(self, differences: list[Difference], trial: Trial) -> list[str]:
+        trials = self.trials
+        in_decoding = [x for x in differences if self.run.planner.is_decoding(x.schedule)]
+        found = simplest(in_decoding or differences)
+        what = "cached decoding" if in_decoding else "a call of several tokens on top of a cache"
+        causes = self._changes_of_reach(found, trial) + self._which_calls(found, trial)
+        no_cause = "either may be the wrong one, though the one pass has the right reach"
+        rounding = near_the_limit(in_decoding or differences, self.precision, trials.atol)
         return [
             f"{trials.name(found.part)}: {what} differs from one pass",
             found.against("fed in one call"),
-            *blame,
+            *(causes or [no_cause, *rounding]),
             *rope_lines(trials.harness.model.config, trials.n),
+            *([] if in_decoding else [ONLY_SINGLE_TOKENS]),
         ]
 
-    def _changes_of_reach(self, found: Difference) -> list[str]:
-        """Which inputs a layer's first wrong output has lost or gained under that schedule."""
+    def _which_calls(self, found: Difference, trial: Trial) -> list[str]:
+        """A line if the schedule is right when the model is called in the other way."""
+        if "position_ids" not in self.trials.harness.takes:
+            return []
+        other = replace(trial, schedules=[found.schedule], with_positions=not trial.with_positions)
+        outcome = self._outcome(other, draw=0)
+        if outcome.errors or self._faults_in(outcome, other):
+            return []
+        if trial.with_positions:
+            return ["that is with position_ids given; with them left out, it is right"]
+        return ["that is with position_ids left out, as in a plain loop; with them, it is right"]
+
+    def _changes_of_reach(self, found: Difference, trial: Trial) -> list[str]:
         if found.part in (EMBEDDING, FINAL):
             return []
         trials, k, i = self.trials, found.part, found.position
-        reach, cols = support(trials.masks[k], trials.n, i), trials.positions
-        if trials.harness.is_long or trials.n * len(found.schedule) > MOST_CALLS_FOR_A_CAUSE:
-            cols = near_the_ends(reach, trials.n)
-        every_layer = range(len(trials.blocks))
-        moves = trials.moves(every_layer, cols, found.schedule)[k][i]
-        due = trials.moves(every_layer, cols, trials.one_pass)[k][i] / trials.rounding(k)[i]
-        return lost_or_leaked(i, cols, reach, moves, due)
+
+        def moves(schedule: Schedule, cols: Ints) -> Floats:
+            every_layer = range(len(trials.blocks))
+            given = trial.with_positions
+            return trials.moves(every_layer, cols, schedule, with_positions=given)[k][i]
+
+        return lost_or_leaked(found, trials.masks[k], self.run.plan, moves, trials.rounding(k)[i])

@@ -3,193 +3,189 @@
 Nothing here is hooked or fed, so the model makes its own masks, positions and cache.
 """
 
-import sys
-import warnings
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from ...core.arrays import host
 from ...core.intervals import Floats, Ints
-from ..differences import Difference, first_difference
-from ..edges import PAST_AN_EDGE
-from ..messages import CallFailed, attempt, paragraph
+from ...core.layers import Attention, Conv, Layer
+from ..differences import Difference, difference
+from ..messages import CallFailed, paragraph
 from ..precision import CEILING
-from ..schedules import FEW_TOKENS
-from .caching import SHORT_PREFILL
-from .harness import Harness, cache_in
+from ..rounding import near_the_limit
+from ..schedules import PAST_AN_EDGE
+from .experts import Experts
+from .forcing import generate, generated, one_pass, prefill_chunk_size
+from .harness import Harness
+from .positions import LEAST_EDGE
+from .runs import Run, Span
 
 DEFAULT, STATIC = "default", "static"  # the caches that are tried
-DEFAULT_CACHE = (None, "dynamic", "hybrid")  # its names in a generation config
-FEW_PADS = 2 * FEW_TOKENS + 1  # so that a prompt is past an edge with them, and short of it without
-GREEDY_TO_THE_END = {  # on top of a clean generation config, which has no token that ends it
-    "use_cache": True,
-    "disable_compile": True,
-    "output_logits": True,
-    "return_dict_in_generate": True,
+# Their names in a generation config. transformers 5 takes "hybrid" to mean none.
+CACHE_NAMES: dict[str | None, str] = {
+    **dict.fromkeys([None, "dynamic", "hybrid"], DEFAULT),
+    **dict.fromkeys(["static", "sliding_window", "hybrid_chunked"], STATIC),
 }
+# A static cache neither grows nor has pages, so one that is not the model's own stops here.
+STEPS_OF_ANOTHER_CACHE = LEAST_EDGE + PAST_AN_EDGE
+
+Comparer = Callable[[int], Difference | None]  # on the tokens of that draw
+
+
+@dataclass(frozen=True)
+class Way:
+    """To run `generate`."""
+
+    span: Span
+    cache: str
+    own: dict[str, int]  # the settings that are taken from the model's generation config
+
+    def __str__(self) -> str:
+        own = "".join(f" and the model's own {key}={value}" for key, value in self.own.items())
+        return f"the {self.cache} cache{own}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"cache_implementation": None if self.cache == DEFAULT else self.cache, **self.own}
 
 
 class Generation:
-    def __init__(self, harness: Harness, edges: Sequence[int], atol: float | None) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        run: Run,
+        masks: Sequence[Layer],
+        experts: Experts,
+        atol: float | None,
+    ) -> None:
         self.harness = harness
         self.model = harness.model
-        self.edges = edges
+        self.run = run
+        self.masks = masks
+        self.experts = experts
         self.atol = atol
-        rng = np.random.default_rng(0)
-        self.tokens, self.other_tokens = rng.choice(harness.words, (2, harness.n))
         self.notes: list[str] = []
+        self._right = lru_cache(maxsize=1)(self._one_pass)  # a span's ways follow one another
 
     def faults(self) -> list[str]:
-        """With the default cache and the static one. A padded batch gives only a note."""
         if not self.model.can_generate():
             self.notes.append("the model has no head, so generate and padding were not checked")
             return []
-        for prompt, end in self._spans():
-            if lines := self._against_one_pass(prompt, end):
+        for way in self._ways():
+            if lines := self._way_faults(way):
                 return lines
+        own = self.model.generation_config.cache_implementation
+        if own not in CACHE_NAMES:
+            self.notes.append(f"the model's own cache_implementation, {own!r}, was not tried")
+        return self._padding_faults()
+
+    def _ways(self) -> Iterator[Way]:
+        """Each span with each cache; and in chunks too, if the model's config cuts its prompt."""
+        size = prefill_chunk_size(self.model)
+        room = getattr(self.model.generation_config, "max_cache_len", None)
+        for span, is_cut, cache in product(self.run.spans, (False, True), (DEFAULT, STATIC)):
+            if not self._is_usual(cache):
+                span = replace(span, end=min(span.end, span.prompt + STEPS_OF_ANOTHER_CACHE))
+            own = {"max_cache_len": room} if room and cache == STATIC else {}
+            if not is_cut:
+                yield Way(span, cache, own)
+            elif size and size < span.prompt:
+                yield Way(span, cache, own | {"prefill_chunk_size": size})
+
+    def _is_usual(self, cache: str) -> bool:
+        """Whether the model's users get it without asking."""
+        return cache in (
+            DEFAULT,
+            CACHE_NAMES.get(self.model.generation_config.cache_implementation),
+        )
+
+    def _way_faults(self, way: Way) -> list[str]:
         try:
-            self._pad_a_row()
+            found = self._fault_in(partial(self._against_one_pass, way))
+        except CallFailed as error:
+            return self._error_lines(way, error)
+        if not found:
+            return []
+        title = f"generate, with {way}, gives other logits than one pass over its result"
+        return self._judged(
+            found, [title, f"after a prompt of {way.span.prompt} tokens, {found.off}"]
+        )
+
+    def _against_one_pass(self, way: Way, draw: int) -> Difference | None:
+        logits, cache = generated(self.harness, self._rows(draw)[:1], way.span, **way.settings)
+        if way.cache == STATIC and "Static" not in type(cache).__name__:
+            self.notes.append("generate has no static cache for this model, so none was tried")
+        return self._difference(logits, self._right(way.span, draw), way.span.prompt)
+
+    def _error_lines(self, way: Way, error: CallFailed) -> list[str]:
+        """An error is a fault if users meet it: with their usual cache, and no token forced."""
+        if self._is_usual(way.cache):
+            try:
+                generate(self.harness, self._rows(0)[:1], way.span, **way.settings)
+            except CallFailed as unforced:
+                place = f"from a prompt of {way.span.prompt} tokens to {way.span.end}, {unforced}"
+                return [f"generate, with {way}, does not run", place]
+        self.notes.append(f"{error}, so it was not checked with {way}")
+        return []
+
+    def _padding_faults(self) -> list[str]:
+        span = self.run.padded
+        try:
+            found = self._fault_in(self._padded_against_alone)
         except CallFailed as error:
             self.notes.append(f"{error}, so a padded batch was not checked")
-        own = self.model.generation_config.cache_implementation
-        if own not in (STATIC, *DEFAULT_CACHE):
-            self.notes.append(f"the model's own cache_implementation, {own!r}, was not tried")
+            return []
+        if not found:
+            return []
+        title = "under generate, a left-padded row in a batch gives other logits than alone"
+        place = f"after {span.pads} pads and a prompt of {span.prompt - span.pads} tokens"
+        return self._judged(found, [title, f"{place}, {found.off}"], self._takes_padding())
+
+    def _padded_against_alone(self, draw: int) -> Difference | None:
+        span, (row, other) = self.run.padded, self._rows(draw)
+        row[: span.pads] = getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
+        unpadded = Span(span.prompt - span.pads, span.end - span.pads)
+        alone, _ = generated(self.harness, row[None, span.pads :], unpadded)
+        padded, _ = generated(self.harness, np.stack([other, row]), span)
+        return self._difference(padded, alone, unpadded.prompt)
+
+    def _takes_padding(self) -> bool:
+        """Attention can be told to pass over pads. A state or a convolution may have no way to."""
+        only_attends = all(isinstance(x, Attention) or x == Conv(1) for x in self.masks)
+        return only_attends and {"attention_mask", "position_ids"} <= self.harness.takes
+
+    def _fault_in(self, compare: Comparer) -> Difference | None:
+        """The difference that it finds, less what a change of expert explains."""
+
+        def differences(draw: int, *_: object) -> list[Difference]:
+            return [found] if (found := compare(draw)) else []
+
+        faults = self.experts.faults_among(differences(0), differences, self.harness.precision)
+        return faults[0] if faults else None
+
+    def _judged(self, found: Difference, lines: list[str], is_promised: bool = True) -> list[str]:
+        """The lines, if they tell of a fault. Else they become a note."""
+        precision = self.harness.precision
+        rounding = near_the_limit([found], precision, self.atol)
+        # Here 16-bit rounding builds up through all the layers.
+        may_be_rounding = rounding and precision.is_16_bit and found.shares.max() <= CEILING
+        if is_promised and not may_be_rounding:
+            return lines + rounding
+        self.notes.append(paragraph(lines + rounding))
         return []
 
-    def small_cache(self) -> Any:
-        """The cache that `generate` makes for itself, or None."""
-        with suppress(CallFailed):  # `faults` tells of that
-            if self.model.can_generate():
-                row = self.tokens[None, : SHORT_PREFILL + 1]
-                return cache_in(self._generate(row, SHORT_PREFILL))
-        return None
+    def _rows(self, draw: int) -> Ints:
+        """Two sequences of tokens that the head can give."""
+        words = self.harness.words[self.harness.words < self.harness.vocabulary]
+        return np.random.default_rng(draw).choice(words, (2, self.run.n))
 
-    def _spans(self) -> list[tuple[int, int]]:
-        """Each prompt's length, and how many tokens there are in the end."""
-        n = len(self.tokens)
-        if not self.harness.is_long:
-            return [(SHORT_PREFILL, n), (n - FEW_TOKENS, n)]
-        crossings = [(edge - FEW_TOKENS, min(edge + PAST_AN_EDGE, n)) for edge in self.edges]
-        return [*crossings, (n - FEW_TOKENS, n)]
-
-    def _against_one_pass(self, prompt: int, end: int) -> list[str]:
-        """With each cache; and in chunks too, if the model's generation config cuts a prompt."""
-        size = prefill_chunk_size(self.model)
-        chunk_sizes = [None, size] if size and size < prompt else [None]
-        right = None
-        for chunk_size, cache in product(chunk_sizes, (DEFAULT, STATIC)):
-            way = f"the {cache} cache"
-            way += f" and the model's own prefill_chunk_size={chunk_size}" if chunk_size else ""
-            try:
-                right = self._one_pass(prompt, end) if right is None else right
-                out = self._generate(self.tokens[None, :end], prompt, 0, cache, chunk_size)
-            except CallFailed as error:
-                self.notes.append(f"{error}, so it was not checked with {way}")
-                continue
-            if cache == STATIC and "Static" not in type(cache_in(out)).__name__:
-                self.notes.append("generate has no static cache for this model, so none was tried")
-            if not (found := self._difference(_last_row(out), right, prompt)):
-                continue
-            rounding = found.rounding_lines(self.harness.precision, self.atol)
-            lines = [
-                f"generate, with {way}, gives other logits than one pass over its result",
-                f"after a prompt of {prompt} tokens, {found.off}",
-                *rounding,
-            ]
-            # In 16 bits, one rounding can send a token to another expert.
-            if not rounding or found.largest_share > CEILING:
-                return lines
-            self.notes.append(paragraph(lines))
-        return []
-
-    def _one_pass(self, prompt: int, end: int) -> Floats:
-        """The logits for the tokens that `generate` is made to give. A long prompt's would not fit
-        in memory."""
-        ids, count = self._tensor(self.tokens[None, : end - 1]), end - prompt
-        options: dict[str, Any] = {"use_cache": False, "return_dict": True}
-        if self.harness.is_long and "logits_to_keep" in self.harness.takes:
-            options["logits_to_keep"] = count
-        out = attempt("the model", self.model, input_ids=ids, **options)
-        return host(out.logits[0, -count:]).copy()
-
-    def _pad_a_row(self) -> None:
-        """In a short run the second of two prompts is mostly padding, so that a state has no time
-        to forget it. In a long one, it passes an edge only once it is decoding."""
-        n, row = len(self.tokens), self.tokens.copy()
-        width, pads = n // 2, 3 * (n // 2) // 4
-        if self.harness.is_long:
-            width, pads = min(max(self.edges) + FEW_TOKENS, n - 1), FEW_PADS
-            row = row[: width + PAST_AN_EDGE]
-        row[:pads] = getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
-        alone = self._generate(row[None, pads:], width - pads)
-        padded = self._generate(np.stack([self.other_tokens[: len(row)], row]), width, pads)
-        if found := self._difference(_last_row(padded), _last_row(alone), width - pads):
-            title = "under generate, a left-padded row in a batch gives other logits than alone"
-            place = f"after {pads} pads and a prompt of {width - pads} tokens, {found.off}"
-            rounding = found.rounding_lines(self.harness.precision, self.atol)
-            self.notes.append(paragraph([title, place, *rounding]))
-
-    def _tensor(self, values: Ints) -> Any:
-        return sys.modules["torch"].tensor(values, device=self.harness.device)
-
-    def _generate(
-        self,
-        rows: Ints,
-        prompt: int,
-        pads: int = 0,
-        cache: str = DEFAULT,
-        chunk_size: int | None = None,
-    ) -> Any:
-        """What `generate` returns when it is made to continue each row's prompt with its rest.
-
-        Left to itself a model may stop, or repeat one token and so hide a fault of its cache. So
-        nothing ends it early, and each step has one token to choose from.
-        """
-        ids, mask = self._tensor(rows), self._tensor(np.ones_like(rows[:, :prompt]))
-        mask[-1, :pads] = 0
-
-        def force(so_far: Any, scores: Any) -> Any:
-            return scores.new_full(scores.shape, -np.inf).scatter(1, ids[:, [so_far.shape[1]]], 0)
-
-        attributes, count = dict(vars(self.model)), rows.shape[1] - prompt
-        try:
-            # generate fills in whatever it is not told from here, such as beams or a penalty.
-            self.model.generation_config = type(self.model.generation_config)()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # transformers' own, about our call
-                out = attempt(
-                    "generate",
-                    self.model.generate,
-                    input_ids=ids[:, :prompt],
-                    attention_mask=mask,
-                    max_new_tokens=count,
-                    logits_processor=[force],
-                    cache_implementation=None if cache == DEFAULT else cache,
-                    prefill_chunk_size=chunk_size,
-                    **GREEDY_TO_THE_END,
-                )
-        finally:  # generate also keeps a static cache, or its length, on the model
-            vars(self.model).clear()
-            vars(self.model).update(attributes)
-        if len(out.logits) < count:
-            raise CallFailed(f"generate stopped after {len(out.logits)} of {count} steps")
-        return out
+    def _one_pass(self, span: Span, draw: int) -> Floats:
+        return one_pass(self.harness, self._rows(draw)[0], span)
 
     def _difference(self, steps: Floats, right: Floats, prompt: int) -> Difference | None:
-        found = first_difference(steps, right, self.harness.precision.recut, self.atol)
-        return found and replace(found, position=prompt - 1 + found.position)
-
-
-def _last_row(out: Any) -> Floats:
-    """Its logits at each step, as (steps, vocabulary)."""
-    return np.array([host(step[-1]) for step in out.logits])
-
-
-def prefill_chunk_size(model: Any) -> int | None:
-    """The size of the calls into which the model's `generate` cuts a prompt, if it does."""
-    return getattr(getattr(model, "generation_config", None), "prefill_chunk_size", None)
+        found = difference(steps, right, self.harness.precision.recut, self.atol)
+        return found and replace(found, positions=prompt - 1 + found.positions)

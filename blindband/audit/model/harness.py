@@ -16,6 +16,7 @@ from ..differences import Outputs, steady_features
 from ..messages import CallFailed, attempt
 from ..precision import FLOAT32, precision_with
 from ..schedules import Call
+from .runs import Run
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
@@ -31,35 +32,33 @@ class NoCache(Exception):
 class Inputs:
     tokens: Ints
     states: Sequence[Floats] | None  # what each layer is fed instead of its own input
+    with_positions: bool = True  # else the model is left to count them, as in a plain loop
 
 
 class Harness:
-    """Hooks that feed every layer an input of our own, and keep what each makes of it.
+    """Hooks that feed every layer an input of our own, and keep what each makes of it."""
 
-    To fit in memory, a long run keeps the layers' outputs pooled, and leaves the logits to
-    `generate`.
-    """
-
-    def __init__(self, model: Any, n: int, undo: ExitStack, is_long: bool) -> None:
+    def __init__(self, model: Any, run: Run, undo: ExitStack) -> None:
         self.torch = sys.modules["torch"]
         self.model = model
-        self.n = n
-        self.is_long = is_long
+        self.n = run.n
+        self.saves_memory = run.saves_memory
         self.takes = {*inspect.signature(model.forward).parameters}
         self.takes |= {*inspect.signature(type(model).forward).parameters}
         table = model.get_input_embeddings().weight
         self.device = "cpu" if table.is_meta else table.device  # offloaded weights come when used
         self.words = _ordinary_words(model.config, len(table))
-        self.at = slice(0, n)  # the positions of the call in progress
+        self.at = slice(0, self.n)  # the positions of the call in progress
         self.fed: Sequence[Floats] | None = None
         self.kept: Outputs = {}
         self.axes: dict[Any, int] = {}  # where each part has its positions
         self.barred: Bools | None = None  # the tokens that the model never gives
 
-        if is_long and (head := model.get_output_embeddings()):
+        if self.saves_memory and (head := model.get_output_embeddings()):
             # With logits_to_keep, Gemma 4 would skip the other positions in its last layers too.
             undo.enter_context(head.register_forward_pre_hook(_last_position_only))
-        calls, eps = self._trace()
+        calls, eps, out = self._trace()
+        self.vocabulary = out.logits.shape[-1] if "logits" in out else len(table)
         self.precision = precision_with(eps)
         self.layers = self._layers(calls)
         for k, layer in enumerate(self.layers):
@@ -67,8 +66,8 @@ class Harness:
             undo.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
             undo.enter_context(layer.register_forward_hook(leave))
 
-    def _trace(self) -> tuple[list[Any], float]:
-        """The modules that one pass over text calls, and the coarsest type that any returns."""
+    def _trace(self) -> tuple[list[Any], float, Any]:
+        """The modules that one pass calls, the coarsest type that any returns, and its result."""
         calls, epsilons = [], [FLOAT32.eps]  # float64 models norm in float32
 
         def note(module: Any, args: Any, out: Any) -> None:
@@ -80,10 +79,10 @@ class Harness:
             for module in self.model.modules():
                 undo.enter_context(module.register_forward_hook(note))
             try:
-                self._call(np.resize(self.words, self.n), use_cache=False)
+                out = self._call(Inputs(np.resize(self.words, self.n), None), use_cache=False)
             except CallFailed as error:
                 raise ValueError(f"on {self.n} tokens and no cache, {error}") from error.__cause__
-        return calls, max(epsilons)
+        return calls, max(epsilons), out
 
     def _layers(self, calls: list[Any]) -> Any:
         """The largest list of modules that was run; or its attention, if that has a list apart."""
@@ -101,15 +100,19 @@ class Harness:
             raise ValueError("the model does not run one list of layers once; use assert_stream")
         return layers
 
-    def _call(self, tokens: Ints, **options: Any) -> Any:
+    def tensor(self, values: Ints) -> Any:
+        return self.torch.tensor(values, device=self.device)
+
+    def _call(self, inputs: Inputs, **options: Any) -> Any:
         places = self.torch.arange(self.at.start, self.at.stop, device=self.device)
-        if "position_ids" in self.takes:
+        if "position_ids" in self.takes and inputs.with_positions:
             options["position_ids"] = places[None]
-        if "cache_position" in self.takes:
-            # transformers 4's Mamba counts its convolution's slots first.
-            slots = self.model.config.conv_kernel if "cache_params" in options else 0
-            options["cache_position"] = places + slots
-        ids = self.torch.tensor(tokens[None, self.at], device=self.device)
+        if "cache_position" in self.takes and "cache_params" in options:
+            # transformers 4's Mamba must be told, and counts its convolution's slots first.
+            options["cache_position"] = places + self.model.config.conv_kernel
+        elif "cache_position" in self.takes and inputs.with_positions:
+            options["cache_position"] = places
+        ids = self.tensor(inputs.tokens[None, self.at])
         return attempt("the model", self.model, input_ids=ids, return_dict=True, **options)
 
     def _by_position(self, part: Any, states: Array) -> Floats:
@@ -135,12 +138,7 @@ class Harness:
 
     def _leave(self, k: int, layer: Any, args: Any, out: Any) -> None:
         states = self._by_position(k, out[0] if isinstance(out, tuple | list) else out)
-        self.kept[k] = _pooled(states) if self.is_long else states
-
-    def small_cache(self) -> Any:
-        """The cache that a call of two tokens returns, or None."""
-        _, out = self.advance(Inputs(np.resize(self.words, self.n), None), 0, Call(2), None)
-        return cache_in(out)
+        self.kept[k] = _pooled(states) if self.saves_memory else states
 
     def advance(self, inputs: Inputs, start: int, call: Call, out: Any) -> tuple[Outputs, Any]:
         """One call. The state is what the model returned last."""
@@ -154,8 +152,8 @@ class Harness:
         self.at = slice(start, start + call.tokens)
         self.fed = inputs.states
         self.kept = {}
-        out = self._call(inputs.tokens, **options)
-        if not self.is_long:
+        out = self._call(inputs, **options)
+        if not self.saves_memory:
             self.kept[FINAL] = self._final(out)
         return self.kept, out
 

@@ -1,7 +1,7 @@
 """The reach of each layer of a model alone."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -10,32 +10,35 @@ import numpy as np
 
 from ...core.intervals import Floats, Ints
 from ...describe import stack_text
-from ..edges import inputs_to_change
-from ..fading import SHRINK, compare
+from ..differences import CLEAR_MOVE, Outputs
+from ..fading import compare
 from ..messages import behaviour_lines, fault_lines
 from ..pairs import Expected, Found, expected_pairs
+from ..rounding import REDRAWS
+from .experts import Experts
 from .harness import FINAL
+from .positions import SHORT_N
 from .trials import Block, Trials
 
-# Before a pair is called missing, it is tried with the other inputs this many times smaller. That
-# takes a softmax out of saturation, as the last ones are below any norm's epsilon.
-SHRINKS = tuple(SHRINK**attempt for attempt in range(6))
-FEW_SHRINKS = (1, SHRINK**4, SHRINK**7)  # if there is a long run, where a pass is dear
 FAR_ENOUGH = 7 / 8  # of n. Farther distances have few pairs, which a gate can shut by chance.
 REUSES_KEYS = "a layer reuses an earlier one's keys, under a mask that was not checked"
+STATE_FADES = (
+    "the state fades below rounding, or is cut off, so its reach was not checked\n"
+    "  to tell which, load trained weights or make the state decay more slowly: one that is cut off"
+    " still gets this warning"
+)
 
 Notes = defaultdict[str, set[int]]  # what was not checked, and in which layers
 
 
 class LayerReach:
-    def __init__(self, trials: Trials, notes: Notes, shrinks: Sequence[int]) -> None:
+    def __init__(self, trials: Trials, experts: Experts, notes: Notes) -> None:
         self.trials = trials
+        self.experts = experts
         self.notes = notes
         self.own = dict(enumerate(trials.blocks))
-        self.shrinks = shrinks
-        self.cols = trials.positions
-        if trials.harness.is_long:
-            self.cols = inputs_to_change(trials.n, list(chain(*trials.masks)))
+        self.shrinks = trials.run.shrinks
+        self.cols = trials.run.plan.places
 
     def faults(self) -> list[str]:
         """Each layer on its own input, then on any keys that it reuses, then the whole model."""
@@ -74,8 +77,14 @@ class LayerReach:
         expected = {x: expected_pairs(x, one_segment, self.cols) for x in set(meant.values())}
 
         @cache
-        def all_moves(attempt: int) -> dict[Any, Floats]:
-            return trials.moves(changed, self.cols, trials.one_pass, self.shrinks[attempt])
+        def all_moves(attempt: int) -> Outputs:
+            draw = partial(
+                trials.moves, changed, schedule=trials.one_pass, shrink=self.shrinks[attempt]
+            )
+            moves = draw(self.cols)
+            if self.experts.are_there:
+                self._drop_jitter(moves, {part: expected[x] for part, x in meant.items()}, draw)
+            return moves
 
         def own_moves(part: Any, attempt: int, cols: Ints) -> Floats:
             return all_moves(attempt)[part][:, self.cols.searchsorted(cols)]
@@ -92,6 +101,26 @@ class LayerReach:
                 attempts, rounding = len(self.shrinks), trials.rounding(part)
                 findings[part] = compare(moves, attempts, expected[block], rounding, block)
         return findings
+
+    def _drop_jitter(
+        self, moves: Outputs, expected: dict[Any, Expected], draw: Callable[[Ints], Outputs]
+    ) -> None:
+        """An expert rounds its tokens by how many it has, so any input can move any output a
+        little. Such a move counts only if it comes back whenever the inputs are drawn again."""
+        trials, doubtful = self.trials, {}
+        for part in expected.keys() & trials.base.keys():
+            is_faint = (moves[part] > 0) & (moves[part] <= trials.stray(trials.base[part]))
+            doubtful[part] = is_faint & ~expected[part].pairs
+        for _ in range(REDRAWS):
+            columns = np.any([pairs.any(axis=0) for pairs in doubtful.values()], axis=0)
+            if not columns.any():
+                return
+            again = draw(self.cols[columns])
+            for part, pairs in doubtful.items():
+                gone = pairs.copy()
+                gone[:, columns] &= again[part] == 0
+                moves[part][gone] = 0
+                pairs &= ~gone
 
     def _tried_apart(self, found: dict[int, Found]) -> dict[int, Found]:
         """A layer that reuses another's keys moves with that one's input too, and so looks wrong.
@@ -117,11 +146,18 @@ class LayerReach:
                 continue
             if not any(layer.recurrent for layer in self.own[k]):
                 self.notes["some allowed pairs were too faint to check"].add(k)
-                continue
-            distances = (self.trials.positions[:, None] - self.cols)[found.seen]
-            if distances.max(initial=0) < FAR_ENOUGH * self.trials.n:
-                note = "the state fades below rounding, or is cut off, so its reach was not checked"
-                self.notes[note].add(k)
+            elif not self._state_is_seen(found, k):
+                self.notes[STATE_FADES].add(k)
+
+    def _state_is_seen(self, found: Found, k: int) -> bool:
+        """Whether it reaches across the run; or across a short one, and then fades gently."""
+        distances = np.where(found.seen, self.trials.positions[:, None] - self.cols, 0)
+        farthest = distances.max()
+        if farthest >= FAR_ENOUGH * self.trials.n:
+            return True
+        strengths = found.sizes / self.trials.rounding(k)[:, None]
+        stops_short = strengths[distances == farthest].min() > CLEAR_MOVE
+        return farthest >= FAR_ENOUGH * SHORT_N and not stops_short
 
 
 def _wrong(found: dict[int, Found]) -> list[int]:

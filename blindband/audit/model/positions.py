@@ -7,15 +7,18 @@ from typing import Any
 from ...core.layers import Layer
 from ...core.limits import whole_number
 from ...describe import stack_text
-from ..edges import PAST_AN_EDGE, edges_of
+from ..plan import edges_of
+from ..schedules import PAST_AN_EDGE
 
 FEWEST_N = 4
 SHORT_N = 48  # positions that are each changed and cut at. Past them, only the edges are.
-BEFORE_A_LONG_RUN = 32  # fewer of them suffice then
+BEFORE_A_LONG_RUN = 32  # fewer of them, where calls are needed for edges past those
+LEAST_EDGE = 256  # a model is run past this, where pages, buffers and scans' chunks tend to end
 WIDEST = 8192  # of the windows that are tried unasked
 MOST_N = 2 * WIDEST
 SPARE_ROWS = 2  # that OPT's and BART's tables of positions have before position 0
 LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+SCAN_CHUNK_KEYS = ("chunk_size", "mamba_chunk_size")
 
 
 class Positions:
@@ -32,7 +35,13 @@ class Positions:
     def short(self, layers: Sequence[Layer]) -> int:
         """For the run in which every position is tried."""
         n = self.long(layers)
-        return n if n <= SHORT_N else BEFORE_A_LONG_RUN
+        if n <= SHORT_N:
+            return n
+        return BEFORE_A_LONG_RUN if self.has_far_edges(layers) else SHORT_N
+
+    def has_far_edges(self, layers: Sequence[Layer]) -> bool:
+        """Whether some edge is left to the long run."""
+        return min(self._past_the_edges(layers), self.long(layers)) > SHORT_N
 
     def reachable(self, layers: Sequence[Layer]) -> list[Layer]:
         """The bounded layers, but for those as long as the model's context: they have no edge."""
@@ -43,9 +52,13 @@ class Positions:
         """Enough to pass every edge that is tried."""
         if self.asked:
             return self.asked
+        least = min(LEAST_EDGE + PAST_AN_EDGE, self.context or MOST_N)
+        wanted = max(self._past_the_edges(layers), least, SHORT_N)
+        return min(wanted, self.most or MOST_N, MOST_N)
+
+    def _past_the_edges(self, layers: Sequence[Layer]) -> int:
         tried = [x for x in self.reachable(layers) if (x.extent or 0) <= WIDEST]
-        wanted = max(edges_of(tried), default=0) + PAST_AN_EDGE
-        return min(max(wanted, SHORT_N), self.most or MOST_N, MOST_N)
+        return max(edges_of(tried), default=0) + PAST_AN_EDGE
 
     def refuse_too_wide(self, layers: Sequence[Layer]) -> None:
         """Unless n= was given to pass it."""
@@ -67,9 +80,18 @@ class Positions:
         )
 
 
+def scan_chunk_size(config: Any) -> int | None:
+    """The size of the chunks that a state-space layer scans one after another, if it is given."""
+    return _first_size(config, SCAN_CHUNK_KEYS)
+
+
 def _context(config: Any) -> int | None:
     """The length that the model was made for. Some configs give it under another name."""
-    given = (getattr(config.get_text_config(), key, None) for key in LENGTH_KEYS)
+    return _first_size(config, LENGTH_KEYS)
+
+
+def _first_size(config: Any, keys: Sequence[str]) -> int | None:
+    given = (getattr(config.get_text_config(), key, None) for key in keys)
     return next((x for x in given if isinstance(x, int) and x > 0), None)
 
 

@@ -15,8 +15,9 @@ from ...core.layers import Layer
 from ...describe import stack_text
 from ..differences import Outputs, call_by_call, joined
 from ..precision import check_repeats
-from ..schedules import Call, Schedule
+from ..schedules import Schedule
 from .harness import EMBEDDING, FINAL, Harness, Inputs
+from .runs import Run
 
 Block = tuple[Layer, ...]  # what one of the model's layers should read. LongCat's attend twice.
 JITTER_SPREAD = 4  # rounding in the past may be this many times what it is in the future
@@ -24,28 +25,34 @@ JITTER_SPREAD = 4  # rounding in the past may be this many times what it is in t
 
 class Trials:
     def __init__(
-        self, harness: Harness, blocks: list[Block], masks: list[Block], atol: float | None
+        self,
+        harness: Harness,
+        run: Run,
+        blocks: list[Block],
+        masks: list[Block],
+        atol: float | None,
     ) -> None:
         self.harness = harness
+        self.run = run
         self.atol = atol
         self.blocks = blocks  # what each layer reads of its own input
         self.masks = masks  # the same, but for a layer that reuses keys: what it reads of those
         self.n = harness.n
         self.positions = np.arange(self.n)
-        self.one_pass: Schedule = (Call(self.n),)
+        self.one_pass = run.plan.baseline
         self.rng = np.random.default_rng(0)
 
         tokens = self.rng.choice(harness.words, self.n)
-        self.embedded = self.run(Inputs(tokens, None), self.one_pass)[EMBEDDING]
+        self.embedded = self.outputs(Inputs(tokens, None), self.one_pass)[EMBEDDING]
         self.inputs = Inputs(tokens, [self.noise()] * len(blocks))
-        self.base = self.run(self.inputs, self.one_pass)
-        for part, again in self.run(self.inputs, self.one_pass).items():
+        self.base = self.outputs(self.inputs, self.one_pass)
+        for part, again in self.outputs(self.inputs, self.one_pass).items():
             if not np.isfinite(again).all():
                 raise ValueError(f"{self.name(part)} has NaN or infinity")
-            allowed = self._stray(again)
+            allowed = self.stray(again)
             check_repeats(self.name(part), self.base[part], again, allowed, "It is in eval mode")
 
-    def _stray(self, outputs: Floats) -> float:
+    def stray(self, outputs: Floats) -> float:
         """How far rounding can move outputs that do not read what was changed."""
         return max(self.harness.precision.stray * float(np.abs(outputs).max()), self.atol or 0.0)
 
@@ -54,7 +61,7 @@ class Trials:
             return str(part)
         return f"layer {part}, {stack_text(self.blocks[part])}"
 
-    def run(self, inputs: Inputs, schedule: Schedule) -> Outputs:
+    def outputs(self, inputs: Inputs, schedule: Schedule) -> Outputs:
         calls = call_by_call(partial(self.harness.advance, inputs), schedule)
         return {part: joined(calls, part) for part in calls[0]}
 
@@ -62,8 +69,18 @@ class Trials:
         """States of the size that the first layer is used to."""
         return self.rng.standard_normal(self.embedded.shape) * float(self.embedded.std() or 1)
 
+    def drawn(self) -> Inputs:
+        """New tokens and states."""
+        tokens = self.rng.choice(self.harness.words, self.n)
+        return Inputs(tokens, [self.noise()] * len(self.blocks))
+
     def moves(
-        self, changed: Collection[int], cols: Ints, schedule: Schedule, shrink: float = 1
+        self,
+        changed: Collection[int],
+        cols: Ints,
+        schedule: Schedule,
+        shrink: float = 1,
+        with_positions: bool = True,
     ) -> Outputs:
         """For each part, [i, c]: how far output i moves when these layers' input cols[c] changes.
 
@@ -74,23 +91,24 @@ class Trials:
         picks = self.rng.integers(len(words), size=self.n)
         other_picks = (picks + 1) % len(words) if len(changed) == depth else picks
 
-        def outputs(j: int) -> Outputs:
+        def changed_at(j: int) -> Outputs:
             here = self.positions == j
             new = np.where(here[:, None], other_states, states)
             fed = [new if k in changed else states for k in range(depth)]
-            ran = self.run(Inputs(words[np.where(here, other_picks, picks)], fed), schedule)
+            tokens = words[np.where(here, other_picks, picks)]
+            ran = self.outputs(Inputs(tokens, fed, with_positions), schedule)
             return dict(enumerate(fed)) | ran  # a layer for images is skipped, and changes nothing
 
-        base, columns = outputs(-1), defaultdict[Any, list[Floats]](list)
+        base, columns = changed_at(-1), defaultdict[Any, list[Floats]](list)
         for j in cols:
-            for part, values in outputs(j).items():
+            for part, values in changed_at(j).items():
                 columns[part].append(np.abs(values - base[part]).max(axis=1))
         return {x: self._without_jitter(np.column_stack(columns[x]), cols, base[x]) for x in base}
 
     def _without_jitter(self, moves: Floats, cols: Ints, base: Floats) -> Floats:
         """Routed experts round differently when any token changes expert, even a later one."""
         in_future = moves[np.arange(len(moves))[:, None] < cols].max(initial=0.0)
-        jitter = min(JITTER_SPREAD * in_future, self._stray(base))
+        jitter = min(JITTER_SPREAD * in_future, self.stray(base))
         return np.where(moves > jitter, moves, 0.0)
 
     def rounding(self, part: Any) -> Floats:

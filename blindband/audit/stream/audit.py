@@ -2,15 +2,14 @@
 before it, the outputs are the same."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from ...core.arrays import Array, host, no_grad
-from ...core.exact import support
-from ...core.intervals import Floats, Ints
+from ...core.intervals import Floats
 from ...core.layers import Layer
 from ...core.stacks import check_context
 from ...describe import counted
@@ -18,20 +17,24 @@ from ...progress import Progress
 from ...read.text import StackLike, layers_of
 from ..blackbox import BlackBox, Function
 from ..differences import (
+    ONLY_SINGLE_TOKENS,
     Difference,
-    first_difference,
-    lost_or_leaked,
-    near_the_ends,
+    Outcome,
+    complexity,
+    difference,
+    largest_share,
     run_schedules,
     simplest,
 )
-from ..inputs import Values
+from ..inputs import Values, holds_ids
 from ..length import refuse_if_nothing_is_evicted
-from ..messages import CallFailed, attempt, failure, held_back
-from ..precision import check_atol, gaps, precision_between
+from ..messages import CallFailed, attempt, failure, held_back, paragraph
+from ..plan import Planner
+from ..precision import check_atol, gaps, is_whole, precision_between
 from ..reach import check_reach
+from ..rounding import coarse_type, past_the_sway, sway_of
 from ..schedules import Schedule, in_pieces, schedule_text
-from .cuts import Cuts
+from .causes import Causes
 from .steps import ROWS, Step, Stream, Trim
 
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
@@ -39,6 +42,7 @@ __tracebackhide__ = True  # pytest shows the caller's line, not ours
 # Runs of x, to tell a state from noise. Noise puts the early ones farther from the last than all
 # the late ones are only once in 1,820 times.
 REPEATS, EARLY, LATE = 24, 4, 12
+EVERY_INPUT_UP_TO = 1024  # positions, if x is fed in one call: the reach takes a call for each
 ONE_WAY = (
     "there is only one way to cut x into calls, so none was compared: pass reference=, a function"
     " of the whole sequence"
@@ -70,11 +74,11 @@ def assert_stream(
     layers = [] if stack is None else layers_of(stack)
     check_context(layers, stream.n)
 
-    cuts = Cuts(stream, layers, chunked)
+    planner = Planner(stream.n, chunked, stream.longest, stream.unit, has_trim=bool(trim))
     refusals: list[ValueError] = []
     progress = Progress("assert_stream: fresh starts")
     with no_grad(x), progress.shown():
-        audit = StreamAudit(stream, cuts, layers, atol)
+        audit = StreamAudit(stream, planner, layers, atol)
         audit.check_fresh_starts()
         if layers:
             progress.step = "assert_stream: the reach"
@@ -92,28 +96,32 @@ def assert_stream(
     refuse_if_nothing_is_evicted(layers, stream.n, "x")
     if refusals:
         raise refusals[0]
-    if not (cuts.others or reference):
+    others = audit.plan.others
+    if not (others or reference):
         if not layers:
             raise ValueError(ONE_WAY)
         audit.caveats.append(ONE_WAY)
-    if trim and not any(call.drafts for schedule in cuts.others for call in schedule):
+    if trim and not any(call.drafts for schedule in others for call in schedule):
         audit.caveats.append(f"trim was never called: x needs {2 * stream.unit} positions or more")
+    if not is_whole(audit.right):
+        audit.caveats += coarse_type("step", audit.precision, atol)
     for caveat in audit.caveats:
         warnings.warn(caveat, stacklevel=2)
 
 
 class StreamAudit:
     def __init__(
-        self, stream: Stream, cuts: Cuts, stack: Sequence[Layer], atol: float | None
+        self, stream: Stream, planner: Planner, stack: Sequence[Layer], atol: float | None
     ) -> None:
         self.stream = stream
-        self.cuts = cuts
+        self.planner = planner
+        self.plan = plan = planner.for_a_step(stack)
         self.stack = stack
         self.atol = atol
         self.caveats: list[str] = []
-        tokens = cuts.baseline[0].tokens
+        tokens = plan.baseline[0].tokens
         size = "a token" if tokens == 1 else f"{tokens} tokens"
-        self.fed = "fed in one call" if len(cuts.baseline) == 1 else f"fed {size} at a time"
+        self.fed = "fed in one call" if len(plan.baseline) == 1 else f"fed {size} at a time"
 
         try:
             self.right = self._run_baseline()
@@ -135,9 +143,10 @@ class StreamAudit:
             )
         self.precision = precision_between(stream.template, self.right)
         self.share = self.precision.recut  # of an output's size, that rounding may change
+        self.causes = Causes(stream, plan, stack, self.precision, atol)
 
     def _run_baseline(self) -> Floats:
-        return self.stream.outputs(self.cuts.baseline, self.stream.tokens)
+        return self.stream.outputs(self.plan.baseline, self.stream.tokens)
 
     def _advice_on_longest(self) -> str:
         """For a step that raised on the baseline: whether smaller calls get through."""
@@ -160,7 +169,7 @@ class StreamAudit:
         """What goes wrong with x after a sequence of this many other tokens."""
         stream = self.stream
         try:
-            stream.outputs(in_pieces(length, self.cuts.baseline[0].tokens), stream.tokens[::-1])
+            stream.outputs(in_pieces(length, self.plan.baseline[0].tokens), stream.tokens[::-1])
         except CallFailed as error:  # a sequence that ends in an error must leave no trace either
             self.caveats.append(f"x was not run after a whole sequence of other tokens: {error}")
         try:
@@ -172,13 +181,13 @@ class StreamAudit:
         except CallFailed as error:  # as when a cache that is never cleared overflows
             return f"x no longer runs: {error}"
         raise ValueError(
-            f"step is not repeatable: two runs on the same x differ by {found.amount:.1e}, and"
+            f"step is not repeatable: two runs on the same x differ by {found.amounts[0]:.1e}, and"
             " further runs jump about. Turn off dropout, and keep all that changes, such as a"
             " count of positions, in the state"
         )
 
     def _rerun_difference(self, outputs: Floats, right: Floats) -> Difference | None:
-        return first_difference(outputs, right, self.share, self.atol)
+        return difference(outputs, right, self.share, self.atol)
 
     def _has_a_trend(self, runs: list[Floats]) -> bool:
         """As x is run again and again, a leftover state settles or drifts. Noise has no order."""
@@ -190,16 +199,13 @@ class StreamAudit:
         ]
         return bool(min(distances[:EARLY]) >= max(distances[-LATE:]))
 
-    def _finite_outputs(self, schedule: Schedule, tokens: Values) -> Floats:
-        """With 0 for any infinity, so that the moves of the other features can be seen."""
-        outputs = self.stream.outputs(schedule, tokens)
-        return np.where(np.isinf(outputs), 0, outputs)
-
     def check_reach(self) -> None:
-        stream, cols = self.stream, self.cuts.inputs
+        stream = self.stream
+        is_cheap = not stream.longest and stream.n <= EVERY_INPUT_UP_TO
+        cols = np.arange(stream.n) if is_cheap else self.plan.places
         x = stream.given(stream.tokens[: stream.n])
         box = BlackBox(
-            lambda x: self._finite_outputs(self.cuts.baseline, host(x)), x, self.atol or 0
+            lambda x: stream.finite_outputs(self.plan.baseline, host(x)), x, self.atol or 0
         )
         if len(cols) < stream.n:
             self.caveats.append(
@@ -210,14 +216,22 @@ class StreamAudit:
 
     def check_against(self, reference: Function) -> None:
         stream, ours = self.stream, self.right
-        x = stream.given(stream.tokens[: stream.n])
-        theirs = stream.rows(attempt("the reference", reference, x), "the reference")
+
+        def answer(tokens: Values) -> Floats:
+            x = stream.given(tokens[: stream.n])
+            return stream.rows(attempt("the reference", reference, x), "the reference")
+
+        theirs = answer(stream.tokens)
         if not len(theirs) or np.isnan(theirs).any():
             raise ValueError("the reference returned no rows, or NaN")
-        share = max(self.share, precision_between(stream.template, theirs).recut)
+        precision = max(
+            self.precision, precision_between(stream.template, theirs), key=lambda x: x.eps
+        )
         title = "step gives other outputs than the reference"
-        if found := first_difference(ours, theirs, share, self.atol):
-            raise failure([title, f"{self.fed}, {found.off}"])
+        found = difference(ours, theirs, precision.recut, self.atol)
+        if found and (left := self._unexplained([found], title, answer, self._in_fewest_calls)):
+            hint = self.causes.near_the_limit(left, precision)
+            raise failure([title, f"{self.fed}, {left[0].off}", *hint])
         counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
         if len(ours) > len(theirs):
             raise failure([title, counts])
@@ -225,55 +239,60 @@ class StreamAudit:
             self.caveats.append(f"{counts}. The rows that both have agree")
 
     def check_schedules(self, progress: Progress, equals_reference: bool) -> None:
-        stream = self.stream
-        advance = partial(stream.advance, stream.tokens)
-        ways = progress.counting("assert_stream: cut", self.cuts.others)
+        advance = partial(self.stream.advance, self.stream.tokens)
+        ways = progress.counting("assert_stream: cut", self.plan.others)
         outcome = run_schedules(advance, ways, {ROWS: self.right}, self.share, self.atol)
-        counts = [
-            f"fed {schedule_text(schedule)}, step returns {counted(rows, 'row')} in all, but"
-            f" {len(self.right)} when {self.fed}"
-            for schedule, rows in outcome.rows.items()
-            if sum(call.tokens for call in schedule) == stream.n and rows != len(self.right)
-        ]
-        if outcome.differences:
-            found = simplest(outcome.differences)
-            title = "step gives different outputs for two ways to feed x"
-            blame = self._blame(found, equals_reference)
-            raise failure([title, found.against(self.fed), *counts[:1], *blame])
+        title = "step gives different outputs for two ways to feed x"
+        wrong = self._unexplained(outcome.differences, title, self._in_fewest_calls)
+        miscounted = self._miscounted(outcome)
+
+        lines = [self._count_line(x, outcome.rows[x]) for x in miscounted[:1]]
+        if wrong:
+            causes = self.causes.lines(wrong, equals_reference)
+            lines = [simplest(wrong).against(self.fed), *lines, *causes]
+        if lines:
+            failed = [*(x.schedule for x in wrong), *miscounted]
+            raise failure([title, *lines, *self._advice_on_chunks(failed, outcome.errors)])
         if outcome.errors:
             first = next(iter(outcome.errors.values()))
-            advice = self.cuts.advice_on_sizes(raised=outcome.errors.keys())
+            advice = self.planner.advice_on_sizes(self.plan, raised=outcome.errors.keys())
             raise ValueError(f"{first}{advice}") from first.__cause__
-        self.caveats += [f"{line}. The rows that both have agree" for line in counts[:1]]
 
-    def _blame(self, found: Difference, equals_reference: bool) -> list[str]:
-        """Only the stack or the reference can tell which of the two ways is wrong."""
-        if self.stack and np.isfinite(found.amount):
-            with suppress(ValueError):  # the difference stands, though its cause is not found
-                if lines := self._changes_of_reach(found):
-                    return lines
-        if equals_reference:
-            which = "the first equals the reference, so the second is wrong"
-        else:
-            which = "either may be the wrong one: reference= would tell"
-        return [which, *found.rounding_lines(self.precision, self.atol)]
+    def _in_fewest_calls(self, tokens: Values) -> Floats:
+        return self.stream.outputs(self.planner.fewest_calls(), tokens)
 
-    def _changes_of_reach(self, found: Difference) -> list[str]:
-        """Which inputs the first wrong output has lost or gained under that schedule."""
-        stream, i = self.stream, found.position
-        reach = support(self.stack, stream.n, i)
-        cols = np.union1d(self.cuts.places, near_the_ends(reach, stream.n))
-        drafts = np.arange(stream.n, len(stream.tokens))
+    def _unexplained(
+        self, found: list[Difference], title: str, *functions: Callable[[Values], Floats]
+    ) -> list[Difference]:
+        """What the rounding of none of these functions explains. If that is nothing, a caveat."""
+        if not found or self.atol is not None or holds_ids(self.stream.tokens):
+            return found
+        left = found
+        for f in functions:
+            with suppress(CallFailed):  # then its rounding explains nothing
+                left = past_the_sway(left, sway_of(f, self.stream.tokens, self.precision))
+        if not left:
+            line = (
+                f"they are at most {100 * largest_share(found):.2g}% apart, and move about as far"
+                " when x is changed by a few roundings. To allow that, pass atol="
+            )
+            self.caveats.append(paragraph([f"{title}, which rounding could explain", line]))
+        return left
 
-        def moves(schedule: Schedule, changed: Ints) -> Floats:
-            def row(tokens: Floats) -> Floats:
-                return self._finite_outputs(schedule, tokens)[i : i + 1]
+    def _miscounted(self, outcome: Outcome) -> list[Schedule]:
+        """Those that feed all of x and return other than the baseline's rows, simplest first."""
+        whole = [x for x in outcome.rows if sum(call.tokens for call in x) == self.stream.n]
+        return sorted((x for x in whole if outcome.rows[x] != len(self.right)), key=complexity)
 
-            box = BlackBox(row, stream.tokens, self.atol or 0.0, any_length=True)
-            return box.moves(0, changed)[0]
+    def _count_line(self, schedule: Schedule, rows: int) -> str:
+        return (
+            f"fed {schedule_text(schedule)}, step returns {counted(rows, 'row')} in all, but"
+            f" {len(self.right)} when {self.fed}"
+        )
 
-        due = moves(self.cuts.baseline, cols) / (self.precision.eps * found.size)
-        lines = lost_or_leaked(i, cols, reach, moves(found.schedule, cols), due)
-        if moves(found.schedule, drafts).any():
-            lines.insert(0, f"leaked: output {i} moves with a draft that was trimmed")
-        return lines
+    def _advice_on_chunks(self, failed: list[Schedule], raised: Iterable[Schedule]) -> list[str]:
+        """If chunked=False would pass, and would not merely leave a faulty trim untried."""
+        is_in_trim = all(any(call.drafts for call in x) for x in failed)
+        if is_in_trim or any(map(self.planner.is_decoding, [*failed, *raised])):
+            return []
+        return [ONLY_SINGLE_TOKENS]

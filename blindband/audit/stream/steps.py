@@ -35,8 +35,7 @@ class Stream:
         self.unit = whole_number("multiple_of", multiple_of)
         if self.n % self.unit:
             raise ValueError(f"x has {self.n} positions, which is not a multiple of {self.unit}")
-        self.longest = self.n if longest is None else whole_number("longest", longest, self.unit)
-        self.has_longest = longest is not None
+        self.longest = None if longest is None else whole_number("longest", longest, self.unit)
         self.width: int | None = None  # of a row of outputs, once one has been seen
         replace = Replacer(values, np.random.default_rng(0))
         drafts = [replace(token) for token in values[: max(DRAFTS) * self.unit]]
@@ -76,3 +75,8 @@ class Stream:
 
     def outputs(self, schedule: Schedule, tokens: Values) -> Floats:
         return joined(call_by_call(partial(self.advance, tokens), schedule), ROWS)
+
+    def finite_outputs(self, schedule: Schedule, tokens: Values) -> Floats:
+        """With 0 for any infinity, so that the moves of the other features can be seen."""
+        outputs = self.outputs(schedule, tokens)
+        return np.where(np.isinf(outputs), 0, outputs)

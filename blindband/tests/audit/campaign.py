@@ -69,10 +69,6 @@ def verdict(audit, *args, **options):
     return "warned" if caught else "passed", [str(warning.message) for warning in caught]
 
 
-def outcome(audit, *args, **options):
-    return verdict(audit, *args, **options)[0]
-
-
 @np.errstate(all="ignore")
 def is_over_10_percent_off(case, kernel):
     """Against float64, and beyond the least number that its output can hold."""
@@ -137,23 +133,31 @@ def in_turn(kinds, seed):
     return list(kinds.items())[seed % len(kinds)]
 
 
+def stream_outcome(step, x, stack=None):
+    """Any step in 16 bits gets a warning, as does a long x with a stack. Neither counts."""
+    ending, said = verdict(bb.assert_stream, step, x, stack)
+    is_routine = all(re.search("try it in float32 too|the reach was checked", x) for x in said)
+    return "passed" if ending == "warned" and is_routine else ending
+
+
 def stream_trial(seed):
     rng = np.random.default_rng(seed)
     name, build = in_turn(reported.STREAM_FAULTS, seed)
     dtype = kernels.pick(rng, "float64", "float32", "float16")
     step, x = build(rng, dtype), rng.standard_normal((rng.integers(20, 40), 8)).astype(dtype)
-    both = [outcome(bb.assert_stream, step(fault), x) for fault in (None, name)]
+    both = [stream_outcome(step(fault), x) for fault in (None, name)]
     return Trial(name, {"streams": both})
 
 
 def conversation_trial(faults_of, seed):
-    """A window of 1,000 to 4,096, of which the audit is not told, and 20 to 2,000 tokens more."""
+    """A window of 1,000 to 4,096, and 20 to 2,000 tokens more; with no stack, and with one."""
     rng = np.random.default_rng(seed)
     w, dtype = kernels.log_uniform(rng, 1000, 4096), kernels.pick(rng, "float64", "float32")
     x = rng.standard_normal((w + kernels.log_uniform(rng, 20, 2000), 4)).astype(dtype)
     name, spoil = in_turn(faults_of(rng, w), seed)
-    both = [outcome(bb.assert_stream, conversations.ring(w, f, dtype), x) for f in (None, spoil)]
-    return Trial(name, {"streams": both})
+    steps = [conversations.ring(w, f, dtype) for f in (None, spoil)]
+    stacks = {"streams": None, "streams with a stack": bb.Window(w)}
+    return Trial(name, {way: [stream_outcome(f, x, z) for f in steps] for way, z in stacks.items()})
 
 
 KERNEL_TRIALS = {
@@ -169,6 +173,7 @@ TRIALS = {
     **{f"long-{x}": partial(f, setting=kernels.long_setting) for x, f in KERNEL_TRIALS.items()},
     "streams": stream_trial,
     "conversations": partial(conversation_trial, conversations.faults),
+    "turnovers": partial(conversation_trial, conversations.turnovers),
     "fresh-conversations": partial(conversation_trial, fresh.conversation_faults),
 }
 

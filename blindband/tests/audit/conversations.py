@@ -26,9 +26,11 @@ def ring(w, spoil=None, dtype="float64"):
         terms = np.hstack([e * rows, e])
         if len(x) == 1:
             sums = terms[-w:].sum(0, keepdims=True)
-        else:
-            sums = terms.cumsum(0)
-            sums[w:] -= sums[:-w].copy()
+        else:  # a window spans the end of one block of w rows, and the start of the next
+            blocks = np.pad(terms, ((0, -len(terms) % w), (0, 0))).reshape(-1, w, terms.shape[1])
+            sums = blocks.cumsum(1)
+            sums[1:, :-1] += blocks[:-1, :0:-1].cumsum(1)[:, ::-1]
+            sums = sums.reshape(-1, terms.shape[1])[: len(terms)]
         out = sums[-len(x) :, :-1] / sums[-len(x) :, -1:]
         state = replace(
             state,
@@ -73,3 +75,21 @@ def faults(rng, w):
         "a step is wrong late in decoding, after a real prompt": late_in_decoding(prompt, token),
         "a long chunk is wrong after some decoding": in_a_long_second_turn(tokens),
     }
+
+
+def turnovers(rng, w):
+    """Faults at a position, or after a count of calls, that has nothing to do with the window."""
+    at, count, spare = rng.integers(30, w), rng.integers(30, w), rng.integers(1, 19)
+    page, prompt, pieces = rng.choice([16, 64, 128, 256]), rng.integers(3, 33), rng.integers(9, 99)
+    return {
+        "one decoded position is wrong": halved(lambda state, size: size == 1 and state.seen == at),
+        "a count of decoded tokens overflows": halved(lambda state, size: state.decoded == count),
+        "spare slots are compacted wrongly": halved(
+            lambda state, size: state.seen == w + spare and state.decoded > 100),
+        "a page that a prompt began is spoilt at its end": halved(
+            lambda state, size: state.decoded and state.prompt >= prompt
+            and state.seen % page == 0),
+        "small chunks go wrong in the end": halved(
+            lambda state, size: 1 < size < 9 and not state.decoded
+            and state.prompt < 9 and state.seen > 5 * pieces),
+    }  # fmt: skip

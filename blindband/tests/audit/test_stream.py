@@ -275,7 +275,8 @@ def test_with_a_stack_the_calls_go_to_its_edges(seed):
         bb.assert_stream(right, x, bb.Window(w - 1), atol=1e-9)
     with pytest.warns(UserWarning, match="the reach was checked for"):
         bb.assert_stream(counted, x, bb.Window(w), atol=1e-9)
-    assert len(calls) < w
+    from_end_to_end = 2 * len(x) + len(x) // 5  # two whole decodes, and one run of small chunks
+    assert len(calls) - from_end_to_end < 1000 and sum(tokens > 100 for tokens in calls) < 100
     on_a_full_cache = conversations.halved(lambda state, size: state.seen > w and size == 1)
     for spoil in (conversations.out_of_order(w), on_a_full_cache):
         with pytest.raises(AssertionError, match="two ways to feed x"):
@@ -484,14 +485,31 @@ def test_a_call_may_return_fewer_or_more_rows_than_it_was_given():
         bb.assert_stream(frames(), noise(), reference=lambda x: frames()(x[:-2], None)[0])
 
 
-def test_rows_that_one_schedule_never_returns_get_a_warning():
+def test_rows_that_one_schedule_never_returns_are_a_fault():
     def step(x, start):
         end = (start or 0) + len(x)
         is_dropped = end == 20 and len(x) == 1
         return (x[:0] if is_dropped else x), end
 
-    with pytest.warns(UserWarning, match="19 rows in all, but 20 when fed in one call"):
+    with pytest.raises(AssertionError, match="19 rows in all, but 20 when fed in one call$"):
         bb.assert_stream(step, noise())
+    with pytest.raises(AssertionError, match="then 1 token, step returns 19 rows in all"):
+        bb.assert_stream(lambda x, seen: (None if seen else x, True), noise())
+
+
+@pytest.mark.parametrize("unit", [1, 2])
+@pytest.mark.parametrize("wrong", [lambda x: 2 * x, lambda x: x[-1:]], ids=["values", "rows"])
+def test_chunked_false_is_suggested_just_where_it_would_pass(wrong, unit):
+    def wrong_if(is_wrong):
+        return lambda x, seen: (wrong(x) if seen and is_wrong(len(x)) else x, True)
+
+    in_chunks = wrong_if(lambda size: size > unit)
+    with pytest.raises(AssertionError, match="pass chunked=False$"):
+        bb.assert_stream(in_chunks, noise(), multiple_of=unit)
+    bb.assert_stream(in_chunks, noise(), multiple_of=unit, chunked=False)
+    with pytest.raises(AssertionError) as caught:
+        bb.assert_stream(wrong_if(lambda size: True), noise(), multiple_of=2)
+    assert "chunked" not in str(caught.value)
 
 
 def test_every_call_is_a_multiple_of_multiple_of():

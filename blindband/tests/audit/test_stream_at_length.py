@@ -1,0 +1,107 @@
+"""`assert_stream` on long sequences: faults far from any edge, and rounding that builds up."""
+
+import numpy as np
+import pytest
+
+import blindband as bb
+from blindband.tests.audit import campaign, conversations, fresh
+from blindband.tests.audit.conversations import halved, ring
+from blindband.tests.audit.test_stream import cache, noise
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:the reach was checked")
+
+
+@pytest.mark.parametrize("options", [{}, {"chunked": False}, {"chunked": False, "longest": 50}])
+@pytest.mark.parametrize(
+    ("w", "n", "when"),
+    [
+        (128, 400, lambda state, size: size == 1 and state.seen == 192),
+        (300, 700, lambda state, size: state.decoded > 300 and state.seen == 600),
+        (200, 400, lambda state, size: state.decoded == 128 and state.prompt > 1),
+    ],
+    ids=["spare slots are compacted", "a ring wraps again", "a count overflows"],
+)
+def test_with_a_stack_the_whole_sequence_is_still_decoded(w, n, when, options):
+    x = noise(n)[:, :2]
+    right = ring(w)(x, None)[0]
+    with pytest.raises(AssertionError, match="is off by"):
+        bb.assert_stream(
+            ring(w, halved(when)), x, bb.Window(w), reference=lambda _: right, **options
+        )
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("kinds", [conversations.turnovers, fresh.conversation_faults])
+def test_naming_the_stack_loses_no_random_fault(kinds, seed):
+    rng = np.random.default_rng(seed)
+    w = int(rng.integers(520, 700))
+    _, spoil = campaign.in_turn(kinds(rng, w), seed)
+    with pytest.raises(AssertionError, match="two ways to feed x"):
+        bb.assert_stream(ring(w, spoil), noise(w + 510)[:, :2], bb.Window(w))
+
+
+def log_scan(state_off=0.0):
+    """h = (1 - z)·h + z·y in float32. Several tokens go by cumulative sums of logarithms."""
+
+    def step(x, h):
+        z, y = 1 / (1 + np.exp(-x[:, :4])), np.exp(x[:, 4:] / 2)
+        h = np.ones(4, "f4") if h is None else h * np.float32(1 + state_off)
+        if len(x) == 1:
+            out = (1 - z) * h + z * y
+        else:
+            decay = np.log1p(-z).cumsum(0, dtype="f8").astype("f4")
+            terms = np.vstack([np.log(h), np.log(z * y) - decay])
+            out = np.exp(decay + np.logaddexp.accumulate(terms)[1:])
+        return out, out[-1]
+
+    return step
+
+
+def test_what_a_scans_own_rounding_explains_is_a_warning_and_a_wrong_state_is_not():
+    x, options = noise(2048, "f4"), {"chunked": False}
+    with pytest.warns(UserWarning, match="(?s)two ways.*rounding could explain.*atol="):
+        bb.assert_stream(log_scan(), x, **options)
+    with pytest.raises(AssertionError, match="output 1 is off"):
+        bb.assert_stream(log_scan(state_off=0.005), x, **options)
+    with pytest.raises(AssertionError, match="is off by"):  # the caller's own limit is kept to
+        bb.assert_stream(log_scan(), x, atol=1e-5, **options)
+    with pytest.warns(UserWarning) as caught:
+        bb.assert_stream(log_scan(), x, longest=1, reference=lambda x: log_scan()(x, None)[0])
+    assert "than the reference, which rounding could explain" in str(caught[0].message)
+
+
+def test_a_state_that_is_half_a_percent_off_fails_where_the_scan_sways_most():
+    def step(x, state):
+        seen, h = state or (0, None)
+        out, h = log_scan(state_off=0.005 if seen == 2040 else 0.0)(x, h)
+        return out, (seen + len(x), h)
+
+    with pytest.raises(AssertionError, match="output 2040 is off"):
+        bb.assert_stream(step, noise(2048, "f4"), chunked=False)
+
+
+@pytest.mark.parametrize(("state_off", "is_near"), [(0.0, True), (0.005, False)])
+def test_on_token_ids_a_failure_near_the_limit_names_atol(state_off, is_near):
+    table, ids = noise(50, "f4"), np.random.default_rng(0).integers(50, size=2048)
+    with pytest.raises(AssertionError) as caught:
+        bb.assert_stream(lambda x, h: log_scan(state_off)(table[x], h), ids, chunked=False)
+    assert ("may be rounding: to allow it, pass atol=" in str(caught.value)) == is_near
+
+
+def test_a_step_in_16_bits_is_told_what_could_pass():
+    with pytest.warns(UserWarning, match="computes in float16, so a cache that is under 1.5% off"):
+        bb.assert_stream(cache(), noise(dtype="f2"))
+    bb.assert_stream(cache(), noise(dtype="f2"), atol=0.05)
+
+
+@pytest.mark.parametrize("follows_the_token", [True, False])
+def test_in_16_bits_a_failure_says_if_it_moves_with_the_tokens(follows_the_token):
+    x = noise(dtype="f2")
+
+    def step(chunk, start):
+        is_wrong = (chunk == x[9]).all() if follows_the_token else start == 9
+        return chunk * (2 if is_wrong and len(chunk) == 1 else 1), (start or 0) + len(chunk)
+
+    with pytest.raises(AssertionError, match="output 9 is off") as caught:
+        bb.assert_stream(step, x)
+    assert ("another expert" in str(caught.value)) == follows_the_token
