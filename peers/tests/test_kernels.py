@@ -309,3 +309,33 @@ def test_a_jax_step_gets_jax_token_ids():
     bb.assert_stream(step, jax.numpy.arange(6), "ssm")
     with pytest.raises(AssertionError, match="lost"):
         bb.assert_stream(lambda ids, total: step(ids, None), jax.numpy.arange(6), "ssm")
+
+
+def decode_step(sink=None, dropped=None):
+    def kernel(q, k, v):
+        s = q.float() @ k.float().mT / 8
+        if dropped:
+            s[..., dropped] = -torch.inf
+        total = s.logsumexp(-1, keepdim=True)
+        if sink is not None:
+            total = total.logaddexp(torch.tensor(sink))
+        return ((s - total).exp() @ v.float()).to(q.dtype)
+
+    return kernel
+
+
+@pytest.mark.parametrize("n", [300, 2048])
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_8_bit_keys_hide_no_dropped_sink_logit_or_key(kind, n):
+    torch.manual_seed(0)
+    given = torch.randn(1, 2, 1, 64).half(), *torch.randn(2, 1, 2, n, 64).to(kind)
+    for sink in (3.0, 0.0):
+        right = decode_step(sink)
+        assert (
+            outcome(bb.assert_kernel, right, *given, "full", reference=decode_step(sink))
+            == "passed"
+        )
+        with pytest.raises(AssertionError, match="differs from the reference"):
+            bb.assert_kernel(decode_step(), *given, "full", reference=right)
+    with pytest.raises(AssertionError, match="does not read key 16"):
+        bb.assert_kernel(decode_step(dropped=16), *given, "full")

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...core.arrays import Array
+from ...core.arrays import Array, least_number
 from ...core.intervals import Ints
 from ...core.layers import Attention
 from ...describe import stack_text
@@ -30,7 +30,7 @@ from .calls import Kernel, KernelFunction
 from .comparison import OWN, Comparison, Mismatch
 from .dependence import CAUSES, Dependence
 from .given import Given
-from .layout import OwnArrays
+from .layout import OwnArrays, output_as_given
 from .noise import HALF_FROM, NOISE, Sample, draw_noise, measured_precision, score_spread
 from .sampling import suspect_keys
 from .slack import Slack
@@ -55,7 +55,7 @@ def assert_kernel(
     that the layer allows, and equals plain attention; or reference(q, k, v), if that is given.
 
     If it returns, each row of the output for q, k and v that it could compare is within 10% of the
-    answer, and a warning names the rest.
+    answer, on the first call as on a later one. A warning tells of any other rows.
     """
     given = Given(q, k, v)
     one, *others = layers_of(layer)
@@ -83,6 +83,7 @@ class KernelAudit:
         self.given = given = box.given
         self.has_answer = bool(reference) or given.arrays[1].shape[3] == given.key_width
         self.notes: list[str] = []
+        self.first_outputs = output_as_given(box)  # before any other call has warmed it up
         self.noise = draw_noise(given)
         if reference:  # its scale may be any, and faults show best in scores of about 1
             spread = score_spread(reference, self.noise, allowed.recent_keys())
@@ -128,7 +129,7 @@ class KernelAudit:
         comparison.on_far_scores()
         return [
             *self.notes,
-            *comparison.notes,
+            *dict.fromkeys(comparison.notes),  # the first call may repeat a later one's
             *self._idle_rows(),
             *self.zeros.caveats(),
             *self.dependence.masked_values(),
@@ -162,14 +163,20 @@ class KernelAudit:
     def _compare_own_arrays(self, comparison: Comparison) -> None:
         own = self._own_arrays()
         comparison.report(comparison.on_own_arrays(own.values, own.outputs, own.reads_nan))
+        first = own.unspoilt(self.first_outputs)
+        if not np.array_equal(first, own.outputs):
+            comparison.report_first_call(comparison.on_own_arrays(own.values, first, own.reads_nan))
         self.notes += own.caveats() + self._coarse_rounding(comparison, own.values)
 
     def _coarse_rounding(self, comparison: Comparison, values: Sample) -> list[str]:
         """A kernel is judged by how it rounds. That is news if its types promise much better."""
-        if self.precision.eps < max(ROUNDINGS * self.box.eps_of_types, HALF_FROM):
+        promised = ROUNDINGS * self.box.eps_of_types
+        if self.precision.eps < max(promised, HALF_FROM):
             return []
+        # Among very many keys, float16 itself holds a weight of 1/n to few bits.
+        of_small_weights = min(self.given.n * least_number(self.box.output_type), promised)
         on_noise, on_own = map(comparison.largest_share, (self.noise, values))
-        if max(on_noise, on_own) < HALF_FROM:
+        if max(on_noise, on_own) < max(of_small_weights, HALF_FROM):
             return []
         kind = self.box.output_type.dtype
         return [

@@ -53,7 +53,11 @@ class Bias:
         fitted = (y + slope * d) / count
         heights = np.full(len(has_weights), fitted.min(initial=0.0))
         heights[has_weights] = fitted
-        return (heights - np.log(self.precision.floor) - FIT_MARGIN) / slope
+        horizons = (heights - np.log(self.precision.floor) - FIT_MARGIN) / slope
+        is_level = np.array_equal(self.least[head][has_weights], self.largest[head][has_weights])
+        if is_level and (count > 2).any():  # with no bias, a row's weights all hold or all vanish
+            horizons[has_weights] = np.inf
+        return horizons
 
     def is_multiple(self, weights: Floats, times: int, of: Floats) -> Bools:
         return np.abs(weights - times * of) <= ROUNDINGS * self.precision.eps * weights

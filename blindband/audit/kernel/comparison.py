@@ -21,6 +21,10 @@ from .slack import Slack
 __tracebackhide__ = True  # pytest shows the caller's line, not ours
 
 OWN, ONE_HOT = "your own arrays", "random q and k, and a one-hot v"
+LATER_CALLS = (
+    "later calls are right: look for a workspace that is made lazily, or an autotuner whose trial"
+    " runs add into the output"
+)
 FAR_SCORE = 120  # float32 holds neither exp(120) nor exp(-120)
 SIGN_FLIPS = 16  # to find a row's usual size, to within about a fifth
 CANCELLED = 1 / 2  # of that size. A row of 8 or more features is hardly ever so small.
@@ -59,6 +63,16 @@ class Comparison:
                 " pass reference=, a function of q, k and v that gives the right output"
             )
         raise failure(found.lines)
+
+    def report_first_call(self, found: Mismatch | None) -> None:
+        """Once later calls on the same arrays are known to pass."""
+        if not found:
+            return
+        title, *lines = found.lines
+        found = replace(found, lines=[f"in its first call, {title}", *lines])
+        if found.is_fault:
+            raise failure([*found.lines, LATER_CALLS])
+        self.report(found)
 
     def on_noise(self, keys: Ints) -> Mismatch | None:
         """The outputs, the weights on these keys, and then the outputs for other scores."""

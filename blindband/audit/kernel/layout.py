@@ -24,7 +24,7 @@ class OwnArrays:
         nans = [non_finite_rows(x) for x in arrays]
         self.has_nan = any(x.any() for x in nans)
         self.values = Sample(*map(_with_zeros, arrays, nans))
-        self.outputs = _output_as_given(box)
+        self.outputs = output_as_given(box)
         self.on_copies = box.finite(box(*self.values), OWN)
 
         by_a_key = _readers(allowed, nans[1] | nans[2])
@@ -34,6 +34,10 @@ class OwnArrays:
         is_near = by_key_head.repeat(box.given.group, axis=1)
         self.spoilt = self.reads_nan | (is_near & non_finite_rows(self.outputs))
         self.outputs[self.spoilt] = self.on_copies[self.spoilt]
+
+    def unspoilt(self, outputs: Floats) -> Floats:
+        """Another call's outputs for these arrays, but for the rows that their NaN has reached."""
+        return np.where(self.spoilt[..., None], self.outputs, outputs)
 
     def caveats(self) -> list[str]:
         if not self.spoilt.any():
@@ -73,7 +77,8 @@ def _readers(allowed: Allowed, keys: Bools) -> Bools:
     return rows
 
 
-def _output_as_given(box: Kernel) -> Floats:
+def output_as_given(box: Kernel) -> Floats:
+    """For the caller's very arrays, which are put back if the kernel writes to them."""
     arrays = box.given.arrays
     before = [host(x).copy() for x in arrays]
     try:

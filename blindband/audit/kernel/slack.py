@@ -99,9 +99,11 @@ class Slack:
         return np.maximum(1.0, self.spread * q * k[..., None] / self.size_of_k)
 
     def _lost(self, sample: Sample, expected: Floats) -> Floats:
-        """The share of each row that may be lost to underflow."""
-        lost = self.precision.floor * _sum_of_values(self.answers.allowed, sample.v)
-        return (lost + self.least_output) / sizes_of(expected)
+        """The share of each row that may be lost to underflow. If each of n weights lost the
+        floor, that could be many times the row, so it is bounded as a rounding is."""
+        sizes = sizes_of(expected)
+        of_weights = self.precision.floor * _sum_of_values(self.answers.allowed, sample.v) / sizes
+        return np.minimum(of_weights, COARSEST_EPS) + self.least_output / sizes
 
 
 def root_mean_squares(x: Floats) -> Floats:

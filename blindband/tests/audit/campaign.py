@@ -69,6 +69,10 @@ def verdict(audit, *args, **options):
     return "warned" if caught else "passed", [str(warning.message) for warning in caught]
 
 
+def outcome(audit, *args, **options):
+    return verdict(audit, *args, **options)[0]
+
+
 @np.errstate(all="ignore")
 def is_over_10_percent_off(case, kernel):
     """Against float64, and beyond the least number that its output can hold."""

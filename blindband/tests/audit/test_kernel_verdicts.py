@@ -269,3 +269,30 @@ def test_a_bias_that_leaves_each_query_one_weight_is_no_fault(dtype, slope):
         bb.assert_kernel(itself, *given, layer)
     with pytest.raises(AssertionError, match="missing past"):
         bb.assert_kernel(itself, *given, "window(3)", reference=itself)
+
+
+def at_first(spoil):
+    calls = []
+
+    def lazy(*given):
+        calls.append(given)
+        return spoil(RIGHT(*given)) if len(calls) == 1 else RIGHT(*given)
+
+    return lazy, calls
+
+
+@pytest.mark.parametrize("reference", [None, RIGHT, "itself"])
+@pytest.mark.parametrize(
+    "spoil", [lambda x: 3 * x, np.zeros_like, lambda x: x * np.nan, lambda x: x * 1.01]
+)
+def test_a_kernel_that_is_wrong_only_in_its_first_call_fails_and_is_told_so(spoil, reference):
+    (lazy, calls), given = at_first(spoil), arrays()
+    with pytest.raises(AssertionError, match="(?s)^in its first call.*later calls are right"):
+        bb.assert_kernel(lazy, *given, W4, reference=lazy if reference == "itself" else reference)
+    assert all(ours is theirs for ours, theirs in zip(calls[0], given, strict=True))
+
+
+def test_a_first_call_may_round_differently_and_is_not_blamed_for_a_fault_of_every_call():
+    bb.assert_kernel(at_first(lambda x: np.nextafter(x, 0))[0], *arrays(), W4)
+    with pytest.raises(AssertionError, match="^on random"):
+        bb.assert_kernel(lambda *given: 3 * RIGHT(*given), *arrays(), W4)

@@ -197,3 +197,14 @@ def test_decoding_goes_on_long_after_a_real_prompt_with_chunked_false_too():
     step = conversations.ring(64, conversations.late_in_decoding(prompt=32, token=299))
     with pytest.raises(AssertionError, match="then 300 calls of 1 token"):
         bb.assert_stream(step, np.random.default_rng(0).standard_normal((400, 2)), chunked=False)
+
+
+def test_a_few_roundings_of_float16_at_128k_keys_are_no_news():
+    def eager(q, k, v):  # its weights, near 1/n, are subnormal
+        s = q.astype("f4") @ k.astype("f4").swapaxes(2, 3) / np.float32(q.shape[3] ** 0.5)
+        e = np.exp(s - s.max(3, keepdims=True))
+        weights = (e / e.sum(3, keepdims=True)).astype("f2")
+        return (weights.astype("f4") @ v.astype("f4")).astype("f2")
+
+    given = [x.astype("f2") for x in decode_arrays(2**17, width=16)]
+    assert said(eager, *given, "full", inputs=[0]) == ""
