@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..core import plan
-from ..core.layers import Causal, Full
+from ..core.layers import Causal, Full, Window
 from ..core.limits import MAX_SCATTERED
 from ..core.stacks import Attending, with_windows
 from ..describe import stack_text
@@ -49,8 +49,10 @@ def compare_ways(report: Report, q: Question, stack: list[Causal], width: int) -
             ways["depth"] = f"more depth: {depth:,} layers", bill(own, q.n, depth)
         ways["window"] = "a wider window: cannot work", None
         if w:
-            wider = own.changed(partial(with_windows, w=w))
-            ways["window"] = f"a wider window: {w:,} keys", bill(wider, q.n)
+            narrows = any(isinstance(layer, Window) and layer.w > w for layer in stack)
+            name = "one size for all windows" if narrows else "a wider window"
+            resized = own.changed(partial(with_windows, w=w))
+            ways["window"] = f"{name}: {w:,} keys", bill(resized, q.n)
         ways["stride"] = _by_a_stride(stack, own, stride, q.n)
         ways["full"] = "one full layer, added", bill(own.changed(lambda x: [*x, Full()]), q.n)
         ways["ssm"] = "one SSM layer, added", bill(own, q.n)

@@ -12,13 +12,11 @@ from .family_fields import CACHE_SIZE_KEYS, Family
 from .keys import Config, Keys, TwoSided
 from .known_families import FAMILIES, NEED_LIST, REFUSED, TWO_SIDED
 from .loading import NO_RULE, ConfigObject, Source, load
-from .passed_over import SCHEDULE_KEYS, SIZE_KEYS, check_none_signals
+from .passed_over import SCHEDULE_KEYS, SIZE_KEYS, check_no_sign_is_left
 from .rules import WINDOW, Kinds
 from .unknown_family import guessed_family
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
-# transformers' own all-full classes ignore these, but the code that comes with such a file may not.
-DOUBTFUL = re.compile(r"index_topk|bidirectional|prefix_lm|sparse_att|attn_config\.sliding_window")
 REMOTE_CODE = (
     "auto_map names the repository's own code: assumed that it builds the layers that transformers'"
     " classes do"
@@ -74,9 +72,6 @@ def _reading(config: Config, is_file: bool) -> Reading:
 
     c = family.keys(text)
     family.check_causal(name, c)
-    if family.all_full:
-        for key in filter(DOUBTFUL.search, signs.sign_keys(text)):
-            raise ValueError(f"{key} is set, which may change what {name}'s layers read")
     kinds = family.kinds(c)
     layers = {kind: family.layer(c, kind) for kind in dict.fromkeys(kinds)}
     masks = [layers[kind] for kind in kinds]
@@ -84,7 +79,7 @@ def _reading(config: Config, is_file: bool) -> Reading:
     own = family.own_layers(c, kinds)
     stack = [*masks[:own], *[Conv(1)] * (len(masks) - own)]
     if name in FAMILIES:
-        check_none_signals(name, family, c, masks)
+        check_no_sign_is_left(name, family, c, masks)
     hybrid = family.attend_beside_a_state(c, len(masks))
     scoring = [Full() if k in hybrid else layer for k, layer in enumerate(masks)]
     attending = Attending(scoring, caching=scoring[:own] + stack[own:])

@@ -61,6 +61,11 @@ class Family:
         defaults = {**sizes, SHARED: self.shared_layers, **self.defaults}
         return Keys(text, defaults, self.null_is_absent)
 
+    def possible_kinds(self) -> set[Mixing]:
+        """Those that its list may name, and those that it has by default."""
+        by_default = self.kinds(self.keys({})) if self.rule else []
+        return {*self.list_allows, *by_default}
+
     def check_causal(self, name: str, c: Keys) -> None:
         for key, value in self.causal_only_if.items():
             if c[key] != value:

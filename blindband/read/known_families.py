@@ -53,6 +53,10 @@ ALL_FULL = {
         is_encoder_decoder=False,
     ),
 }
+# Its attention_type is the encoder's alone.
+ALL_FULL["bigbird_pegasus"] = replace(
+    ALL_FULL["bigbird_pegasus"], defaults={"attention_type": None}
+)
 
 FULL_OR_WINDOW = (FULL, WINDOW)
 FULL_OR_RECURRENT = (FULL, RECURRENT)
@@ -171,6 +175,7 @@ FAMILIES = ALL_FULL | {
         depth=24, depth_keys=(DEPTH, "num_layers"), list_allows=FULL_OR_WINDOW,
         list_keys=("attention_layers",), short_list=rules.gpt_neo_list,
         window=256, window_keys=("window_size",), cache_obeys=CACHE_SIZE_KEYS,
+        defaults={"attention_types": None},
     ),
     "gpt_oss": Family(  # its sinks are logits, not tokens
         depth=36, rule=full_every(2), list_allows=FULL_OR_WINDOW, window=128,
@@ -233,7 +238,8 @@ FAMILIES = ALL_FULL | {
         list_allows=(FULL, WINDOW, RECURRENT), window=512,
     ),
     "lfm2": Family(
-        depth=32, rule=rules.lfm2, list_allows=(FULL, CONV), defaults={"conv_L_cache": 3},
+        depth=32, rule=rules.lfm2, list_allows=(FULL, CONV),
+        defaults={"conv_L_cache": 3, "full_attn_idxs": None},
     ),
     "lfm2_moe": Family(depth=32, rule=None, list_allows=(FULL, CONV), defaults={"conv_L_cache": 3}),
     "lfm3": Family(

@@ -130,9 +130,9 @@ def bamba(c: Keys, depth: int) -> Kinds:
 
 
 def zamba_hybrids(c: Keys, depth: int) -> set[int]:
-    """The third layer, and then one in each period."""
-    first = 3 + c.number("attn_layer_offset", 0)
-    return {2, *range(first, depth, c.number("attn_layer_period"))}
+    """The third layer, and then one in each period, if the offset lies within that."""
+    period, offset = c.number("attn_layer_period"), c.number("attn_layer_offset", 0)
+    return {2, *(k for k in range(3, depth) if (k - 3) % period == offset)}
 
 
 def zamba2_hybrids(c: Keys, depth: int) -> set[int]:

@@ -18,13 +18,15 @@ ENCODER = re.compile(r"bert|electra|^vit|clip$|siglip|type_vocab_size|mask_token
 ATTENTION = re.compile(
     r"attention_heads|key_value_heads|^n_(kv_)?heads?$|^rope|rotary|alibi|(attn|attention)_p?drop"
 )
-# Whole keys that a layer_types list makes harmless: other ways to write the list, and the sizes of
-# heads in one kind of layer.
-BESIDE_A_LIST = (
+# Whole keys that a layer_types list makes harmless: other ways to write the list,
+OTHER_LISTS = (
     r"layer_types|use_sliding_window|attention_chunk_size|max_window_layers|layer_group_size"
     r"|_?(sliding_window|hybrid_layer|hybrid_override|layer|attention)_pattern"
     r"|((full|global)_)?(attn|attention)_(every_n_layers|interval|layer_(period|offset|indices))"
-    r"|(num_)?(swa|sliding|local|global)_(num_)?((v_)?head_dim|(key_value|kv)_heads|rope_theta)"
+)
+# and the settings of the heads in one kind of layer.
+OF_HEADS = (
+    r"(num_)?(swa|sliding|local|global)_(num_)?((v_)?head_dim|(key_value|kv)_heads|rope_theta)"
     r"|(num_)?(swa|sliding)_(num_)?attention_heads|num_attention_heads_per_layer|layer_rope_theta"
     r"|\w*sink_(bias|logits?)"
 )
@@ -75,7 +77,7 @@ def _explained(key: str, c: Keys, kinds: Kinds, window_key: str) -> bool:
         return False
     if key in WINDOW_KEYS:
         return bool(c.values[key] == c.values[window_key])
-    if re.fullmatch(BESIDE_A_LIST, key):
+    if re.fullmatch(f"{OTHER_LISTS}|{OF_HEADS}", key):
         return True
     if CONV in kinds and key in (conv_key(c), "conv_bias", "conv_dim"):
         return True

@@ -3,12 +3,14 @@
 import json
 import warnings
 from contextlib import suppress
+from itertools import product
 
 import pytest
 from transformers import AutoConfig, DynamicCache
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import blindband as bb
+from blindband.read.config import read_config
 from blindband.read.known_families import FAMILIES
 from blindband.tests.read.configs import CASES
 from peers import sweep, tiny
@@ -63,3 +65,11 @@ def test_a_stray_key_is_said_to_evict_just_if_the_cache_obeys_it(name):
         said = {stray[str(x.message).split()[0]] for x in notes if "evict" in str(x.message)}
         layers = DynamicCache(config=tiny.config(keys)).layers
         assert said == {getattr(x, "sliding_window", None) for x in layers} & {5, 7} - in_use
+
+
+def test_zambas_layers_that_attend_are_those_that_transformers_builds():
+    for period, offset in product((1, 3, 6), range(8)):
+        keys = {"num_hidden_layers": 14, "attn_layer_period": period, "attn_layer_offset": offset}
+        built = [x == "hybrid" for x in AutoConfig.for_model("zamba", **keys).layers_block_type]
+        scoring = read_config({"model_type": "zamba", **keys}).attending.scoring
+        assert [layer == bb.Full() for layer in scoring] == built

@@ -93,3 +93,18 @@ def test_no_wider_stride_would_do_and_none_is_given_past_the_limit(ask):
         assert len(bb.reach(stack, 2**20)) == spans
     data = ask("closure.py --stack window(4096)*32 --context 5M")
     assert data["closing_stride"] is data["ways"]["stride"] is None
+
+
+def test_a_size_that_narrows_some_window_is_not_called_wider(run, ask):
+    command = "closure.py --stack 'window(4096), window(128)*31' --context 16k --no-measure"
+    assert ask(command)["closing_window"] == 513
+    assert "one size for all windows: 513 keys" in run(command)[1]
+    assert "a wider window: 513 keys" in run(command.replace("4096", "512"))[1]
+
+
+@pytest.mark.parametrize(("offset", "attending"), [(4, 1), (3, 1), (2, 4), (0, 5)])
+def test_zamba_attends_only_at_an_offset_within_its_period(ask, tmp_path, offset, attending):
+    keys = {"num_hidden_layers": 14, "attn_layer_period": 3, "attn_layer_offset": offset}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "zamba", **keys}))
+    price = ask(f"closure.py --config {tmp_path} --context 24 --no-measure")["ways"]["none"]
+    assert (price["scores"], price["cached"]) == (300 * attending, 24 * attending)

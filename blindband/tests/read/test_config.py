@@ -341,7 +341,7 @@ SIGNALS = {
     "total_ut_steps": 4,
     "kv_sharing_modes": ["own", "reuse"],
     "num_shared_kv_layers": 1,
-    "attn_config": {"local_window": 5},
+    "attn_config": {"local_window": 55},
 }
 
 
