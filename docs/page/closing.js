@@ -6,14 +6,14 @@ const DECAYS = [
   {a: 0.9, style: "dashed", dx: -8, dy: 11, anchor: "end"},
   {a: 0.99, style: "", dx: 6, dy: -12, anchor: "start"},
 ];
-const FRACTION_BITS = {bfloat16: 7, float32: 23, float64: 52};
+const SIGNIFICANT_BITS = {bfloat16: 8, float32: 24, float64: 53};  // 1 + 2^-bits rounds to 1
 const FAINTEST_DRAWN = -20;  // as a logarithm: a little under float64's resolution
 const CURVE_POINTS = 100;
 
 /** Points at which to draw a curve from lo to hi. */
 const samples = (lo, hi) => range(CURVE_POINTS + 1, k => lo + (hi - lo) * k / CURVE_POINTS);
 
-/** Why nothing is blind under the top layer. */
+/** Why nothing is blind under the added layer. */
 function noBandText(settings) {
   const alone = windowsAlone(settings);
   return `${alone.band.length ? "Your stride closes the band" : "The windows leave no input blind"} ${forOutput(alone)}`;
@@ -32,7 +32,7 @@ function drawDecay(figure, settings) {
   sheet.yAxis(across, y, "weight", [0, FAINTEST_DRAWN / 2, FAINTEST_DRAWN], weightText);
   const powers = wholeTicks(0, across.hi, (across.to - across.from) / TICK_ROOM).map(power => 10 ** power);
   sheet.xAxis(Object.assign(x, {from: across.from, to: across.to}), y.from, "tokens back from the output", powers);
-  for (const [name, bits] of Object.entries(FRACTION_BITS)) {
+  for (const [name, bits] of Object.entries(SIGNIFICANT_BITS)) {
     const level = y(-bits * Math.log10(2));
     sheet.line([[across.from, level], [across.to, level]], "thin dotted soft");
     sheet.text(name, across.from + 3, level + 8, "soft", "start");
@@ -48,13 +48,13 @@ function drawDecay(figure, settings) {
   }
 
   const weights = DECAYS.map(({a}) => `${weightText(far * Math.log10(a))} with a decay of ${a}`);
-  const lostFrom = DECAYS.map(({a}) => `over ${count(Math.floor(-FRACTION_BITS.bfloat16 / Math.log2(a)))} tokens back with a decay of ${a}`);
+  const lostFrom = DECAYS.map(({a}) => `from ${count(Math.ceil(-SIGNIFICANT_BITS.bfloat16 / Math.log2(a)))} tokens back with a decay of ${a}`);
   const below = settings.stride ? "the windows and the stride" : "the windows";
   return {
     finding: [
       far ? `Input ${count(band[0][0])} is the farthest that ${below} miss. In an SSM it would weigh ${series(weights)}.`
         : `${noBandText(settings)}, so an SSM has no band to close.`,
-      `In bfloat16, rounding can lose an input ${lostFrom.join(", or ")}.`,
+      `In bfloat16, 1 plus the weight rounds to 1 ${lostFrom.join(", and ")}.`,
     ],
   };
 }
@@ -69,7 +69,7 @@ function waysToClose({layer, depth, i}) {
     ...deeper ? [{...deepened, blind: blindCount(layer, deeper, i)}] : [],
     {name: `A wider window: ${count(wider.w)}`, stack: [[wider, depth]], blind: blindCount(wider, depth, i)},
     {
-      name: `A stride of ${count(strided.stride)} in the top layer`,
+      name: `A stride of ${count(strided.stride)} in the last window layer`,
       stack: [[layer, depth - 1], [strided, 1]], blind: blindCount(strided, depth, i),
     },
     {name: "One full layer on top", stack: [windows, [FULL, 1]], blind: 0, topKind: "full"},

@@ -18,7 +18,7 @@ const isModel = (button, settings) => LAYER_KEYS.every(key => settings[key] === 
 const modelButtons = () => everyElement(".models button:not(:last-child)");
 const modelOf = settings => modelButtons().find(button => isModel(button, settings));
 
-/** Paints one row. A share under 1 is a paler shade; or, as that would mix with a top layer's colour, a lower box. */
+/** Paints one row. A share under 1 is a paler shade; or, as that would mix with an added layer's colour, a lower box. */
 const painter = (sheet, x, {topKind}, top, bottom, style = "") => (spans, kind, share = 1) => {
   if (topKind) sheet.spans(spans, x, bottom - share * (bottom - top), bottom, `${style} ${kind}`);
   else sheet.spans(spans, x, top, bottom, `${style} ${kind}`, share);
@@ -26,7 +26,7 @@ const painter = (sheet, x, {topKind}, top, bottom, style = "") => (spans, kind, 
 
 /** One row of the picture: the tokens that reach the output through that many window layers. */
 function drawReached(paint, x, {layer, topKind, i}, hops) {
-  if (!hops) return paint([[0, i]], topKind);  // the top layer's own row
+  if (!hops) return paint([[0, i]], topKind);  // the added layer's own row
   const edge = edgeOf(layer, hops, i), sinks = Math.min(layer.sinks, i + 1), between = [sinks, edge - 1];
   if (topKind) paint([between], topKind);  // under the stride, so it shows only where it is needed
   if (x(layer.stride) - x(0) >= LEAST_STRIDE_DRAWN) {

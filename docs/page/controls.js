@@ -36,8 +36,7 @@ function stopsOf(key, settings) {
 
 /** The value to use for what was typed, and a complaint if it is not what was asked for. */
 function readTyped(key, text, settings) {
-  // A field shows commas, and an edit in place leaves them anywhere. In 1,5k one may be a decimal point.
-  const typed = typedNumber(/[km.]/i.test(text) ? text : text.replaceAll(",", "")), {least, step} = SETTINGS[key];
+  const typed = typedNumber(text), {least, step} = SETTINGS[key];
   if (typed === null) {
     return {value: settings[key], complaint: `${quoted(text)} is not a whole number like 4096 or 128k.`};
   }
@@ -52,9 +51,13 @@ function numberControl(box, key, name, change) {
   const field = element("input", {type: "text", autocomplete: "off", spellcheck: false});
   const slider = element("input", {type: "range", ariaLabel: name});
   box.classList.add("number");
+  const longest = count(SETTINGS[key].most ?? MOST_TOKENS).split(",");  // a comma is half as wide as a digit
+  box.style.setProperty("--digits", longest.join("").length + (longest.length - 1) / 2);
   box.replaceChildren(element("label", {}, name, field), slider);
-  let isFirstClick = false;  // it selects the number, so that typing replaces it. The next places the caret.
+  // The first click, on arriving or after Enter, selects the number so that typing replaces it. The next places the caret.
+  let isFirstClick = false;
   field.onfocus = () => { isFirstClick = true; };
+  field.onkeydown = ({key}) => { isFirstClick = key === "Enter"; };
   field.onclick = () => {
     if (isFirstClick && field.selectionStart === field.selectionEnd) field.select();
     isFirstClick = false;

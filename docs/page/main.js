@@ -59,6 +59,7 @@ function show(next) {
     button.hidden = settings[key] === DEFAULTS[key];
     button.querySelector("span")?.replaceChildren(count(settings[key]));
   }
+  for (const link of everyElement("h2 a, h3 a")) link.href = fragmentOf(settings, link.parentElement);
   byId("commands").textContent = commandsFor(settings);
 }
 
@@ -74,7 +75,7 @@ const settingsText = keys => series(keys.map(key => {
 
 const topOf = thing => thing.getBoundingClientRect().top;
 // The mark survives a reload, and is not copied with the address. So it tells the reader's own from a shared link.
-const writeAddress = () => history.replaceState({isOwn: true}, "", fragmentOf(settings));
+const writeAddress = section => history.replaceState({isOwn: true}, "", fragmentOf(settings, section));
 
 /** Show a message at the window's top or bottom, or take it away. */
 function notify(text = "", isLow = false) {
@@ -112,11 +113,18 @@ function change(box, changes, complaint) {
     notify(text, topOf(box) < innerHeight / 2);
     unpinnedBy = dropsThePin ? box : null;
   }
-  addressTimer = setTimeout(writeAddress, ADDRESS_DELAY);
+  addressTimer = setTimeout(() => writeAddress(), ADDRESS_DELAY);
 }
 
-/** A function that puts every setting back as it is now. */
-function undoFrom(box) {
+/** Leaving a field applies its number, which must not move what is being pressed. */
+function leaveField(pressed) {
+  const field = document.activeElement;
+  if (field.type === "text" && field !== pressed) holdStill(pressed, () => field.blur());
+}
+
+/** Apply any number that is being typed. Returns a function that puts every setting back as it is then. */
+function startDrag(box) {
+  leaveField(box);
   const kept = settings;
   return () => change(box, Object.fromEntries(differing(kept, settings).map(key => [key, kept[key]])));
 }
@@ -126,7 +134,7 @@ const pickedIn = (figure, x, y) => Object.fromEntries(
   Object.entries(picks[figure.id](x, y)).map(([key, value]) => [key, nearestAllowed(key, value, settings)]),
 );
 
-/** One that names the model, or draws the stride and the top layer; else the one with most of these controls.
+/** One that names the model, or draws the stride and the added layer; else the one with most of these controls.
  * The first figure's own settings count only if there are no others. */
 function figureFor(set) {
   const real = set.filter(key => !hasControl(why, key)), keys = real.length ? real : set;
@@ -136,26 +144,28 @@ function figureFor(set) {
   return figures.reduce((best, figure) => shown(figure) > shown(best) ? figure : best);
 }
 
-/** An address names a section, or holds settings. */
+/** An address names a section, holds settings, or does both. A section alone leaves the settings as they are. */
 function openAddress() {
-  const section = byId(location.hash.slice(1));
-  const {settings: found, spoiled} = section ? {settings} : readFragment(location.hash);
+  const [first, ...rest] = location.hash.slice(1).split("&"), section = byId(first);
+  const fragment = section ? `#${rest.join("&")}` : location.hash;
+  const {settings: found, spoiled} = section && !rest.length ? {settings} : readFragment(fragment);
+  const isHeading = section && !differing(found, settings).length;  // as when the reader clicks one
   speakFrom(document.head);  // from no figure
   show(found);
-  const set = differing(found, DEFAULTS), isLink = set.length && !section && !history.state?.isOwn;
+  const set = differing(found, DEFAULTS), isLink = set.length && !isHeading && !history.state?.isOwn;
   const fault = "is unknown, repeated or out of range, so the page shows its defaults";
   notify(isLink ? `This link sets ${settingsText(set)}.` : spoiled && `In this link, ${quoted(spoiled)} ${fault}.`);
-  const goal = isLink ? figureFor(set) : section;
+  const goal = section ?? (isLink && figureFor(set));
   if (goal) scrollBy(0, topOf(goal) - notice.offsetHeight);
-  if (set.length) writeAddress();
+  if (set.length) writeAddress(section);
 }
 
 const figures = everyElement("figure"), why = byId("why");
 const controls = everyElement("[data-control]").map(box => makeControl(box, (...what) => change(box, ...what)));
-for (const box of everyElement(".number")) dragThumb(box, sliderThumb(box), () => undoFrom(box));
+for (const box of everyElement(".number")) dragThumb(box, sliderThumb(box), () => startDrag(box));
 const needleChart = byId("needle").querySelector("svg");
 const moveNeedle = x => change(needleChart, pickedIn(byId("needle"), x));
-dragThumb(needleChart, dotThumb(needleChart, moveNeedle), () => undoFrom(needleChart));
+dragThumb(needleChart, dotThumb(needleChart, moveNeedle), () => startDrag(needleChart));
 for (const button of everyElement("[data-sets]")) button.onclick = () => change(button, settingsOf(button));
 for (const button of everyElement("[data-resets]")) {
   button.onclick = () => {
@@ -179,11 +189,7 @@ toy.onmouseleave = () => drawFigure(why);
 for (const box of everyElement("[data-method]")) box.append(element("p", {}, methodText(DATA[box.dataset.method])));
 notice.lastChild.onclick = () => notify();
 
-// Leaving a field applies its number, which must not move what is being pressed.
-addEventListener("mousedown", ({target}) => {
-  const field = document.activeElement;
-  if (field.type === "text" && field !== target) holdStill(target, () => field.blur());
-});
+addEventListener("mousedown", ({target}) => leaveField(target));
 addEventListener("keyup", x => x.key === "Tab" && x.target.closest("figure")?.scrollIntoView({block: "nearest"}));
 addEventListener("focusin", ({target}) => speakFrom(target.closest("figure") ?? document.head));
 addEventListener("hashchange", openAddress);

@@ -1,6 +1,8 @@
 // RoPE scaling moves the angles, and leaves the band.
 "use strict";
 
+const LINE_LABEL = 85;  // pixels that the solid line's label is long
+
 /** The slowest pair of features, in a head of 64 with base 10,000: its angle in degrees. */
 const slowestAngle = position => position * 10000 ** (-62 / 64) * 180 / Math.PI;
 
@@ -14,20 +16,21 @@ function drawRope(figure, settings) {
   const y = scale(0, most, sheet.height - STRIP_ROOM, LINE_HEIGHT + 10);
   sheet.polygons([[[x.from, y(0)], [x.to, y(0)], [x.to, y(seen)], [x.from, y(seen)]]], "pale full");
   sheet.yAxis(x, y, "the slowest pair’s angle", roundTicks(0, most, 4), value => `${count(value)}°`);
-  const labelY = y(seen > most / 4 ? 0 : seen) - 9;  // inside its area, if there is room under the line
-  sheet.text("reached in training", x.to - 4, labelY, "finding full", "end");
   if (divisor > 1) {
     sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n))]], "thin dotted soft");
     sheet.text("without scaling", x.to, y(slowestAngle(n)) - 9, "soft", "end");
   }
-  sheet.line([[x.from, y(0)], [x.to, y(slowestAngle(n / divisor))]], "thick ink angle");
+  const last = slowestAngle(n / divisor), lineAt = scale(x.from, x.to, y(0), y(last));
+  sheet.line([[x.from, y(0)], [x.to, y(last)]], "thick ink angle");
+  const labelY = divisor > 1 && last > most / 2 ? lineAt(x.to - LINE_LABEL) + 10 : y(last) - 12;  // clear of the dotted line
+  sheet.text(divisor > 1 ? "with scaling" : "without scaling", x.to, labelY, "finding ink", "end");
   sheet.dot(x(i), y(angle), 4, "ink");
   drawStrip(sheet, x, stack);
 
-  let angles = `Unscaled, its angle is ${rounded(angle)}°, which is ${rounded(angle - seen)}° more than in training.`;
+  let angles = `Without scaling, the slowest pair’s angle there is ${rounded(angle)}°, which is ${rounded(angle - seen)}° more than in training.`;
   if (seen >= 360) angles += " But training covered a full turn, so no direction is new.";
-  if (i < settings.trained) angles = `Unscaled, its angle is ${rounded(angle)}°, within the ${rounded(seen)}° of training.`;
-  if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so its angle is ${rounded(angle)}°, within the ${rounded(seen)}° of training.`;
+  if (i < settings.trained) angles = `Without scaling, the slowest pair’s angle there is ${rounded(angle)}°, within the ${rounded(seen)}° of training.`;
+  if (divisor > 1) angles = `Positions are divided by ${rounded(divisor)}, so the slowest pair’s angle there is ${rounded(angle)}°, within the ${rounded(seen)}° of training.`;
   if (n <= settings.trained) angles = "The context is within the trained length, so there is nothing to scale.";
   return {finding: [`Scaled or not, output ${count(i)}${aloneText(settings)} ${blindText(gaps, i)}.`, angles]};
 }

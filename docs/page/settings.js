@@ -47,7 +47,12 @@ function changed(settings, changes) {
 }
 
 const differing = (settings, from) => Object.keys(settings).filter(key => settings[key] !== from[key]);
-const fragmentOf = settings => `#${differing(settings, DEFAULTS).map(key => `${key}=${settings[key]}`).join("&")}`;
+
+/** An address, as #depth=12; or with a section first, as #costs&depth=12. */
+function fragmentOf(settings, section) {
+  const parts = differing(settings, DEFAULTS).map(key => `${key}=${settings[key]}`);
+  return `#${(section ? [section.id, ...parts] : parts).join("&")}`;
+}
 
 /** The settings in an address. If any part is spoiled: the defaults, and that part. */
 function readFragment(fragment) {
@@ -60,7 +65,8 @@ function readFragment(fragment) {
     ? Object.hasOwn(SETTINGS[key].choices, found[key])
     : found[key] === nearestAllowed(key, found[key], found);
   const isRepeated = key => given.filter(([other]) => other === key).length > 1;
-  const spoiled = given.find(([key]) => !isKnown(key) || isRepeated(key) || !isAllowed(key));
+  const wrong = given.filter(([key]) => !isKnown(key) || isRepeated(key) || !isAllowed(key));
+  const spoiled = wrong.find(([key]) => key !== "position") ?? wrong[0];  // its limit comes from the context
   return spoiled ? {settings: DEFAULTS, spoiled: spoiled.join("=")} : {settings: changed(found, {})};
 }
 

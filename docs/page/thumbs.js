@@ -26,9 +26,7 @@ function sliderThumb(box) {
     const {top, radius, thumb} = trackOf(slider);
     if (target !== box || clientY < top) return null;
     if (Math.abs(clientX - thumb) <= radius) return thumb;
-    if (pointerType !== "mouse") return null;  // a finger on the track means to scroll
-    moveTo(clientX);
-    return clientX;
+    return pointerType === "mouse" ? clientX : null;  // a finger on the track means to scroll
   }
   return {grab, moveTo, release: () => slider.focus({preventScroll: true})};
 }
@@ -42,9 +40,9 @@ function dotThumb(svg, moveTo) {
   return {grab, moveTo};
 }
 
-/** keep() returns a function that restores the settings as they are now. */
-function dragThumb(box, thumb, keep) {
-  let grip = null;
+/** start() is called as the thumb is taken hold of, and returns a function that undoes the drag. */
+function dragThumb(box, thumb, start) {
+  let grip = null;  // its `from` is null for a finger that missed the thumb, and can only scroll
 
   function giveUp() {
     if (grip?.isDrag) grip.restore();
@@ -52,16 +50,20 @@ function dragThumb(box, thumb, keep) {
   }
 
   box.addEventListener("pointerdown", event => {
-    const {pointerId, isPrimary, button, clientX, clientY} = event, restore = keep();
-    const from = isPrimary && !button ? thumb.grab(event) : null;
+    const {pointerId, pointerType, isPrimary, button, clientX, clientY} = event;
+    if (!isPrimary || button) return;
+    const from = thumb.grab(event);
+    if (from === null && pointerType === "mouse") return;
+    grip = {pointerId, clientX, clientY, from, farthest: 0, isDrag: false, scrollFrom: null};
     if (from === null) return;
-    grip = {pointerId, clientX, clientY, from, restore, farthest: 0, isDrag: false, scrollFrom: null};
+    grip.restore = start();
     box.setPointerCapture(pointerId);
+    if (pointerType === "mouse") thumb.moveTo(from);
   });
   box.addEventListener("pointermove", ({pointerId, pointerType, clientX, clientY}) => {
     if (grip?.pointerId !== pointerId) return;
     const across = clientX - grip.clientX, down = clientY - grip.clientY;
-    grip.farthest = Math.max(grip.farthest, Math.abs(across));
+    if (grip.from !== null) grip.farthest = Math.max(grip.farthest, Math.abs(across));
     // A browser does not scroll for a finger that set off sideways, however it goes on. So that is done here.
     const turnsToScroll = pointerType !== "mouse" && Math.abs(down) > Math.max(LEAST_SCROLL, grip.farthest);
     if (grip.scrollFrom === null && turnsToScroll) {
@@ -69,11 +71,14 @@ function dragThumb(box, thumb, keep) {
       Object.assign(grip, {isDrag: false, scrollFrom: scrollY + down});
     }
     if (grip.scrollFrom !== null) return scrollTo(scrollX, grip.scrollFrom - down);
-    grip.isDrag ||= Math.abs(across) > Math.max(LEAST_DRAG, Math.abs(down));
+    if (grip.from !== null && !grip.isDrag && Math.abs(across) > Math.max(LEAST_DRAG, Math.abs(down))) {
+      grip.isDrag = true;
+      grip.from -= Math.sign(across) * LEAST_DRAG;  // so the thumb sets off from where it is, and skips no stop
+    }
     if (grip.isDrag) thumb.moveTo(grip.from + across);
   });
   box.addEventListener("pointerup", () => {
-    if (grip?.scrollFrom === null) thumb.release?.();
+    if (grip?.scrollFrom === null && grip.from !== null) thumb.release?.();
     grip = null;
   });
   box.addEventListener("pointercancel", giveUp);  // the browser has taken it for a scroll or a pinch

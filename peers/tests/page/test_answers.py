@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import blindband as bb
 from blindband.cli import closure, reachable
@@ -263,6 +264,14 @@ def test_the_numbers_in_the_prose_are_the_packages_and_the_datas(page):
     assert f"three layers with a window of {layer.w} and {layer.sinks} sinks, and they" in prose
 
 
+def test_the_caption_says_where_adding_a_weight_to_1_first_changes_nothing(page):
+    def first_lost(a):
+        return next(d for d in range(999) if torch.tensor(1 + a**d).bfloat16() == 1)
+
+    said = findings(page)["decay"][1]
+    assert re.findall(r"from (\d+) tokens", said) == [str(first_lost(a)) for a in (0.9, 0.99)]
+
+
 def test_the_notes_on_method_are_sentences_in_the_articles_words(page):
     for note in page.locator("[data-method] p").all_text_contents():
         assert not re.search(r"\*|\w\(|;|\bvalue\b|1 - a", note, re.IGNORECASE), note
@@ -386,8 +395,9 @@ def test_the_angle_is_the_pinned_outputs_and_the_unscaled_line_has_a_label(page)
     for position, rope, divisor in ((199, "off", 1), (99, "off", 1), (199, "on", 2)):
         visit(page, {"position": position, "rope": rope})
         angle = np.degrees((position + 1) / divisor * 10000 ** (-62 / 64))
-        assert f"its angle is {angle:.3g}°" in findings(page)["rope"][1]
-        assert ("without scaling" in page.text_content("#rope svg")) == (rope == "on")
+        assert f"angle there is {angle:.3g}°" in findings(page)["rope"][1]
+        labels = page.text_content("#rope svg")
+        assert "without scaling" in labels and ("with scaling" in labels) == (rope == "on")
         assert ("more than in training" in findings(page)["rope"][1]) == (position / divisor > 128)
 
 

@@ -96,8 +96,8 @@ def test_a_number_is_read_as_the_flags_read_it(page):
     [
         ("context", "256k", 2**18, ""),
         ("window", "8,193", 8193, ""),
-        ("context", "4,0960", 40960, ""),
-        ("context", "4,09", 409, ""),
+        ("context", "4,0960", 256, "not a whole number"),
+        ("depth", "1,5", 8, "“1,5” is not a whole number"),
         ("context", "1,5k", 256, "not a whole number"),
         ("position", "-2", 254, ""),
         ("context", "2M", 2**20, "16 to 1,048,576"),
@@ -228,7 +228,7 @@ def test_a_link_to_a_section_goes_there_and_changes_nothing(page):
     for figure in findings(page):
         visit(page, figure)
         assert is_in_view(page, page.locator(f"#{figure}")) and not page.is_visible("#notice")
-        assert page.url.endswith("#depth=3")
+        assert page.url.endswith(f"#{figure}&depth=3")
     assert settings(page)["depth"] == 3
 
 
@@ -236,9 +236,9 @@ def test_a_link_to_a_section_goes_there_and_changes_nothing(page):
     ("link", "figure", "said"),
     [
         ("sizes", "sizes", ""),
-        ("stride=64&top=full", "closing", "sets the stride to 64 and the top layer to full."),
+        ("stride=64&top=full", "closing", "sets the stride to 64 and the added layer to full."),
         ("context=4096&position=9", "sizes", "sets the context to 4,096 and the output to 9."),
-        ("context=8192&depth=12&top=ssm(0.9)", "closing", "the top layer to SSM, 0.9."),
+        ("context=8192&depth=12&top=ssm(0.9)", "closing", "the added layer to SSM, 0.9."),
         ("context=8192&window=9&sinks=2&stride=8", "closing", "the stride to 8."),
         ("toy-depth=2&toy-window=2&keys=32", "loss", "the keys kept to 32."),
         ("toy-depth=2&toy-window=2&context=4096", "formula", "the context to 4,096."),
@@ -268,6 +268,37 @@ def test_every_heading_links_to_itself(page):
         page.goto("about:blank")
         page.goto(link)
         assert is_in_view(page, page.locator("h2, h3").nth(k)) and not page.is_visible("#notice")
+
+
+@pytest.mark.parametrize("is_entered", [True, False])
+def test_a_headings_link_holds_its_section_and_the_settings(page, is_entered):
+    field, heading = control(page, "formula", "depth", "text"), page.locator("#costs")
+    field.fill("12")
+    if is_entered:
+        field.press("Enter")
+    heading.locator("a").click()
+    page.wait_for_url(f"{URL}#costs&depth=12")
+    assert heading.locator("a").evaluate("x => x.href") == page.url
+    assert is_in_view(page, heading) and not page.is_visible("#notice")
+    page.goto("about:blank")
+    page.goto(f"{URL}#costs&depth=12")
+    notice = page.locator("#notice").bounding_box()
+    assert heading.bounding_box()["y"] == pytest.approx(notice["height"], abs=2)
+    assert settings(page)["depth"] == 12 and "the layers to 12" in page.inner_text("#notice")
+
+
+@pytest.mark.parametrize(
+    ("link", "part"),
+    [
+        ("position=300&context=abc", "context=abc"),
+        ("position=300&context=5", "context=5"),
+        ("position=300&context=200", "position=300"),
+        ("needle&needle=999", "needle=999"),
+    ],
+)
+def test_a_spoiled_link_is_blamed_on_the_part_that_is_wrong(page, link, part):
+    visit(page, link)
+    assert f"“{part}”" in page.inner_text("#notice")
 
 
 def test_a_shared_view_of_a_model_opens_at_a_figure_that_names_it(phone):

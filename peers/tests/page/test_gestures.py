@@ -6,6 +6,7 @@ import pytest
 from peers.tests.page.reader import control, settings, ticks, visit
 
 THUMB = 28  # pixels across
+WOBBLE = 5  # pixels that a finger moves before a drag begins
 ALONG = np.linspace(0, 1, 11)[:, None]
 # A finger's path, as pixels across and down from where it lands.
 SCROLLS = {
@@ -116,7 +117,10 @@ def test_a_scroll_that_sets_off_sideways_from_a_thumb_scrolls_and_sets_nothing(p
 
 def test_a_finger_drags_the_needles_dot(phone):
     x = ticks(phone, "needle")
-    touch(phone, point_in(phone.locator("#needle .handle"), 0.5) + ALONG * (x(110) - x(30), 0))
+    touch(
+        phone,
+        point_in(phone.locator("#needle .handle"), 0.5) + ALONG * (x(110) - x(30) + WOBBLE, 0),
+    )
     assert settings(phone)["needle"] == pytest.approx(110, abs=1)
 
 
@@ -124,6 +128,37 @@ def test_a_tap_on_a_number_selects_it_so_that_typing_replaces_it(phone):
     control(phone, "formula", "context", "text").tap()
     phone.keyboard.type("4k\n")
     assert settings(phone)["context"] == 4096
+    control(phone, "formula", "context", "text").tap()  # it still has the focus
+    phone.keyboard.type("512\n")
+    assert settings(phone)["context"] == 512
+
+
+@pytest.mark.parametrize(("across", "depth"), [(WOBBLE + 4, 9), (-WOBBLE - 4, 7)])
+def test_a_drag_sets_off_from_the_thumb_so_the_next_stop_comes_first(phone, across, depth):
+    slider = control(phone, "formula", "depth")
+    touch(phone, thumb_of(slider) + ALONG * (across, 0))
+    assert settings(phone)["depth"] == depth
+
+
+@pytest.mark.parametrize("key", ["depth", "needle"])
+def test_a_drag_applies_a_number_that_was_being_typed(phone, key):
+    before, field = settings(phone), control(phone, "formula", "window", "text")
+    field.tap()
+    phone.keyboard.type("20")
+    if key == "needle":
+        start = point_in(phone.locator("#needle .handle"), 0.5)
+    else:
+        start = thumb_of(control(phone, "formula", key))
+    touch(phone, start + ALONG * (30, 0))
+    assert settings(phone)["window"] == 20 and settings(phone)[key] > before[key]
+
+
+@pytest.mark.parametrize("target", ["#needle svg", "#formula [data-control=sinks] [type=range]"])
+def test_a_swipe_that_sets_off_sideways_away_from_a_thumb_scrolls(phone, target):
+    before, start = settings(phone), point_in(phone.locator(target), 0.9)
+    scrolled = phone.evaluate("scrollY")
+    touch(phone, start + np.vstack([ALONG * (-120, 0), (-120, 0) + ALONG * (0, -110)]))
+    assert settings(phone) == before and phone.evaluate("scrollY") > scrolled + 50
 
 
 def test_a_tap_or_a_scroll_on_a_thumb_leaves_it_and_a_short_drag_moves_it(phone):

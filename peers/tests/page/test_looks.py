@@ -77,6 +77,28 @@ def test_no_text_is_cut_off_on_the_narrowest_phone(phone):
         assert phone.evaluate("document.documentElement.scrollWidth") <= 320, link
 
 
+def test_sliders_side_by_side_line_up_on_the_narrowest_phone_and_numbers_are_whole(phone):
+    phone.set_viewport_size({"width": 320, "height": 640})
+    visit(phone, {"context": 2**20, "trained": 2**20, "window": 2**20, "depth": 128})
+    rows = {}
+    for box in phone.locator(".number").all():
+        slider = box.locator("[type=range]").bounding_box()
+        rows.setdefault(round(box.bounding_box()["y"]), set()).add(round(slider["y"]))
+        assert box.locator("[type=text]").evaluate("x => x.scrollWidth <= x.clientWidth")
+    assert all(len(levels) == 1 for levels in rows.values())
+    assert phone.locator("#decay [data-control=depth] label").bounding_box()["height"] < 30
+
+
+def test_the_rope_charts_solid_line_has_its_own_name_beside_it(phone):
+    for link in ["", "rope=on", "rope=on&trained=250", "rope=on&context=128k", "trained=4096"]:
+        visit(phone, link)
+        name = "with scaling" if "rope=on" in link else "without scaling"
+        label = phone.locator("#rope text.ink").get_by_text(name, exact=True).bounding_box()
+        assert abs(label["y"] - phone.locator("#rope .angle").bounding_box()["y"]) < 45, link
+        assert "training" not in phone.text_content("#rope svg")
+        assert "reached in training" in phone.inner_text("#rope .key")
+
+
 def test_firefox_draws_the_first_figure_and_the_last(tmp_path):
     from matplotlib.image import imread
 
