@@ -25,6 +25,9 @@ from .runs import SHRINKS
 from .trials import Trials
 
 CHUNKS_MAY_ERR = 32  # times as much as single tokens did
+# Of the limit, when tokens are drawn again. A small fault dips under the limit with some tokens,
+# while a layer alone whose experts stay the same is off by far less.
+STILL_OFF = 1 / 3
 LOUD_KEY_LOST = 0.1  # of an output's size. One lost of a dozen loud keys moves it by more.
 
 
@@ -90,7 +93,8 @@ class CacheAudit:
     def _faults_in(self, outcome: Outcome, trial: Trial) -> list[Difference]:
         def redraw(draw: int, found: list[Difference]) -> list[Difference]:
             ways = list(dict.fromkeys(x.way for x in found))
-            return self._outcome(replace(trial, schedules=ways), draw).differences
+            share = trial.share * (STILL_OFF if self.precision.is_16_bit else 1)
+            return self._outcome(replace(trial, schedules=ways, share=share), draw).differences
 
         return self.experts.faults_among(outcome.differences, redraw, self.precision)
 
