@@ -368,7 +368,7 @@ def padding_verdict(model: Any, notes: list[str], least_shown: float) -> tuple[s
     if unchecked := [note for note in notes if "padded batch was not checked" in note]:
         return "right", unchecked[0]
     off = padding_error(model)
-    if any("left-padded" in x and "may be rounding" not in x for x in notes):
+    if any("left-padded" in x and "bfloat16 may be rounding" not in x for x in notes):
         return "padding" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}"
     return ("missed", f"padded, logits off by {off:.1e}") if off > least_shown else ("right", "")
 
@@ -422,7 +422,8 @@ def audit_verdicts(model_type: str, dtype: str) -> Iterator[tuple[str, str]]:
             if "type_vocab_size" in tiny.defaults(model_type):
                 keys["num_hidden_layers"] = BERT_DEPTH
             model = tiny.stirred(tiny.built(keys))
-            model(torch.randint(3, 32, (1, N)), use_cache=False)
+            with torch.no_grad():
+                model(torch.randint(3, 32, (1, N)), use_cache=False)
         except Exception as error:
             yield "not built", f"{name}: {error!r:.200}"
             continue

@@ -24,19 +24,16 @@ Redraw = Callable[[int, list[Difference]], list[Difference]]
 
 
 def wrong_every_time(
-    found: list[Difference], redraw: Redraw, precision: Precision
+    found: list[Difference], redraw: Redraw, by_position: bool
 ) -> list[Difference]:
-    """What is left of these differences when the tokens are drawn again and again.
-
-    One rounding can send a token to another expert. In 16 bits that is so common that a fault must
-    stay at its position. In float32 it is so rare that a run which is always wrong has a fault.
-    """
+    """The runs that are wrong with every new draw of the tokens; or, `by_position`, only the
+    outputs that are."""
     for draw in range(1, REDRAWS + 1):
         if not found:
             break
         again = {(x.way, x.part): x.positions for x in redraw(draw, found)}
         found = [x for x in found if (x.way, x.part) in again]
-        if precision.is_16_bit:
+        if by_position:
             kept = (x.only(np.isin(x.positions, again[x.way, x.part])) for x in found)
             found = [x for x in kept if x]
     return found

@@ -209,3 +209,30 @@ def test_experts_that_round_by_their_batch_leak_nothing_at_length():
     assert next(sweep.audit_verdicts("gpt_oss", "float32")) == ("right", "")
     with pytest.raises(AssertionError, match="extra past"):
         bb.assert_model(model("mixtral", sliding_window=257), stack="window(256)")
+
+
+@pytest.mark.parametrize("draws", [1, 99])
+def test_in_float32_a_small_difference_in_generate_must_stay_at_its_position(draws):
+    llama, runs = model("llama"), []
+    generate = llama.generate
+
+    def slightly_off(**options):
+        out = generate(**options)
+        runs.append(out)
+        if len(runs) <= draws and len(getattr(out, "logits", None) or ()) > 3:
+            out.logits[3].mul_(1.0001 if len(runs) == 1 else 1.00005)  # the limit is 1.00007
+        return out
+
+    llama.generate = slightly_off
+    with (
+        pytest.warns(UserWarning, match="drawn again. That was taken for rounding$")
+        if draws == 1
+        else pytest.raises(AssertionError, match="(?s)^generate.*output 4 is off")
+    ):
+        bb.assert_model(llama, n=8)
+
+
+def test_a_state_that_stops_short_past_48_tokens_gets_a_warning_and_one_that_fades_gets_none():
+    with pytest.warns(UserWarning, match="(?s)or is cut off.*to tell which"):
+        bb.assert_model(model("mistral", sliding_window=100), n=150, stack="ssm")
+    bb.assert_model(model("mamba2"), n=250)

@@ -26,12 +26,12 @@ from ..precision import check_atol
 from ..rounding import coarse_type
 from ..schedules import FEW_TOKENS, PAST_AN_EDGE
 from .caching import CacheAudit
-from .experts import Experts
 from .forcing import prefill_chunk_size, small_caches
 from .generate import Generation
 from .harness import Harness, NoCache
 from .layerwise import LayerReach, Notes
 from .positions import Positions, scan_chunk_size
+from .redraws import Redraws
 from .runs import FEW_SHRINKS, SHRINKS, Run, long_run, short_run
 from .trials import Block, Trials
 
@@ -84,7 +84,7 @@ class ModelAudit:
         self.chunked = chunked
         self.atol = atol
         self.progress = Progress()
-        self.experts = Experts(model)
+        self.redraws = Redraws(model)
         self.bounds = list(self.masks)  # and, after the short run, what the caches say they keep
         self.n = positions.short(self.masks)  # of the latest run
         self.notes: Notes = defaultdict(set)
@@ -128,7 +128,7 @@ class ModelAudit:
         size = prefill_chunk_size(self.model)
         if size and self.positions.reachable([Chunk(size)]) and self.n - FEW_TOKENS <= size:
             caveats.append(f"no prompt was longer than the model's prefill_chunk_size, {size}")
-        if lines := coarse_type("the model", self.precision, self.atol) + self.experts.lines():
+        if lines := coarse_type("the model", self.precision, self.atol) + self.redraws.lines():
             caveats.append(paragraph(lines))
         return caveats
 
@@ -139,14 +139,14 @@ class ModelAudit:
             self.progress.step = f"assert_model: each layer's reach, on {run.n:,} tokens"
             harness = Harness(self.model, run, hooks)
             trials = self._trials(harness, run)
-            _fail_on(reach_faults(LayerReach(trials, self.experts, self.notes)))
+            _fail_on(reach_faults(LayerReach(trials, self.redraws, self.notes)))
 
             self.progress.step = f"assert_model: the cache, on {run.n:,} tokens"
             with held_back(self.refusals):
                 self._check_cache(trials)
 
         self.progress.step = f"assert_model: generate, on {run.n:,} tokens"
-        generation = Generation(harness, run, self.masks, self.experts, self.atol)
+        generation = Generation(harness, run, self.masks, self.redraws, self.atol)
         _fail_on(generation.faults())
         self.notes.update({note: set() for note in generation.notes})
         return harness
@@ -160,7 +160,7 @@ class ModelAudit:
 
     def _check_cache(self, trials: Trials) -> None:
         try:
-            _fail_on(CacheAudit(trials, self.experts).faults())
+            _fail_on(CacheAudit(trials, self.redraws).faults())
         except NoCache:
             self.notes["the model returns no cache, so decoding was not checked"] = set()
 

@@ -18,16 +18,13 @@ from ..messages import CallFailed
 from ..precision import shares_off
 from ..rounding import near_the_limit
 from ..schedules import Schedule
-from .experts import Experts
 from .harness import EMBEDDING, FINAL, Inputs
 from .positions import rope_lines
+from .redraws import STILL_OFF, Redraws
 from .runs import SHRINKS
 from .trials import Trials
 
 CHUNKS_MAY_ERR = 32  # times as much as single tokens did
-# Of the limit, when tokens are drawn again. A small fault dips under the limit with some tokens,
-# while a layer alone whose experts stay the same is off by far less.
-STILL_OFF = 1 / 3
 LOUD_KEY_LOST = 0.1  # of an output's size. One lost of a dozen loud keys moves it by more.
 
 
@@ -42,9 +39,9 @@ class Trial:
 
 
 class CacheAudit:
-    def __init__(self, trials: Trials, experts: Experts) -> None:
+    def __init__(self, trials: Trials, redraws: Redraws) -> None:
         self.trials = trials
-        self.experts = experts
+        self.redraws = redraws
         self.run = trials.run
         self.precision = trials.harness.precision
 
@@ -96,7 +93,7 @@ class CacheAudit:
             share = trial.share * (STILL_OFF if self.precision.is_16_bit else 1)
             return self._outcome(replace(trial, schedules=ways, share=share), draw).differences
 
-        return self.experts.faults_among(outcome.differences, redraw, self.precision)
+        return self.redraws.beyond_experts(outcome.differences, redraw, self.precision)
 
     def _outcome(self, trial: Trial, draw: int) -> Outcome:
         trials = self.trials

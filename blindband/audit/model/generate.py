@@ -18,10 +18,10 @@ from ..messages import CallFailed, paragraph
 from ..precision import CEILING
 from ..rounding import near_the_limit
 from ..schedules import PAST_AN_EDGE
-from .experts import Experts
 from .forcing import generate, generated, one_pass, prefill_chunk_size
 from .harness import Harness
 from .positions import LEAST_EDGE
+from .redraws import STILL_OFF, Redraws
 from .runs import Run, Span
 
 DEFAULT, STATIC = "default", "static"  # the caches that are tried
@@ -33,7 +33,7 @@ CACHE_NAMES: dict[str | None, str] = {
 # A static cache neither grows nor has pages, so one that is not the model's own stops here.
 STEPS_OF_ANOTHER_CACHE = LEAST_EDGE + PAST_AN_EDGE
 
-Comparer = Callable[[int], Difference | None]  # on the tokens of that draw
+Comparer = Callable[[int, float], Difference | None]  # on that draw of tokens, within that share
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class Generation:
         harness: Harness,
         run: Run,
         masks: Sequence[Layer],
-        experts: Experts,
+        redraws: Redraws,
         atol: float | None,
     ) -> None:
         self.harness = harness
         self.model = harness.model
         self.run = run
         self.masks = masks
-        self.experts = experts
+        self.redraws = redraws
         self.atol = atol
         self.notes: list[str] = []
         self._right = lru_cache(maxsize=1)(self._one_pass)  # a span's ways follow one another
@@ -115,11 +115,11 @@ class Generation:
             found, [title, f"after a prompt of {way.span.prompt} tokens, {found.off}"]
         )
 
-    def _against_one_pass(self, way: Way, draw: int) -> Difference | None:
+    def _against_one_pass(self, way: Way, draw: int, share: float) -> Difference | None:
         logits, cache = generated(self.harness, self._rows(draw)[:1], way.span, **way.settings)
         if way.cache == STATIC and "Static" not in type(cache).__name__:
             self.notes.append("generate has no static cache for this model, so none was tried")
-        return self._difference(logits, self._right(way.span, draw), way.span.prompt)
+        return self._difference(logits, self._right(way.span, draw), way.span.prompt, share)
 
     def _error_lines(self, way: Way, error: CallFailed) -> list[str]:
         """An error is a fault if users meet it: with their usual cache, and no token forced."""
@@ -145,13 +145,13 @@ class Generation:
         place = f"after {span.pads} pads and a prompt of {span.prompt - span.pads} tokens"
         return self._judged(found, [title, f"{place}, {found.off}"], self._takes_padding())
 
-    def _padded_against_alone(self, draw: int) -> Difference | None:
+    def _padded_against_alone(self, draw: int, share: float) -> Difference | None:
         span, (row, other) = self.run.padded, self._rows(draw)
         row[: span.pads] = getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
         unpadded = Span(span.prompt - span.pads, span.end - span.pads)
         alone, _ = generated(self.harness, row[None, span.pads :], unpadded)
         padded, _ = generated(self.harness, np.stack([other, row]), span)
-        return self._difference(padded, alone, unpadded.prompt)
+        return self._difference(padded, alone, unpadded.prompt, share)
 
     def _takes_padding(self) -> bool:
         """Attention can be told to pass over pads. A state or a convolution may have no way to."""
@@ -159,13 +159,20 @@ class Generation:
         return only_attends and {"attention_mask", "position_ids"} <= self.harness.takes
 
     def _fault_in(self, compare: Comparer) -> Difference | None:
-        """The difference that it finds, less what a change of expert explains."""
+        """The difference that it finds, less what goes when the tokens are drawn again."""
+        precision = self.harness.precision
 
-        def differences(draw: int, *_: object) -> list[Difference]:
-            return [found] if (found := compare(draw)) else []
+        def differences(share: float, draw: int, *_: object) -> list[Difference]:
+            return [found] if (found := compare(draw, share)) else []
 
-        faults = self.experts.faults_among(differences(0), differences, self.harness.precision)
-        return faults[0] if faults else None
+        found = differences(precision.recut, 0)
+        if found and not precision.is_16_bit and near_the_limit(found, precision, self.atol):
+            redraw = partial(differences, STILL_OFF * precision.recut)
+            found = self.redraws.faults_among(found, redraw, by_position=True)
+        else:
+            redraw = partial(differences, precision.recut)
+            found = self.redraws.beyond_experts(found, redraw, precision)
+        return found[0] if found else None
 
     def _judged(self, found: Difference, lines: list[str], is_promised: bool = True) -> list[str]:
         """The lines, if they tell of a fault. Else they become a note."""
@@ -186,6 +193,8 @@ class Generation:
     def _one_pass(self, span: Span, draw: int) -> Floats:
         return one_pass(self.harness, self._rows(draw)[0], span)
 
-    def _difference(self, steps: Floats, right: Floats, prompt: int) -> Difference | None:
-        found = difference(steps, right, self.harness.precision.recut, self.atol)
+    def _difference(
+        self, steps: Floats, right: Floats, prompt: int, share: float
+    ) -> Difference | None:
+        found = difference(steps, right, share, self.atol)
         return found and replace(found, positions=prompt - 1 + found.positions)

@@ -78,4 +78,4 @@ class Causes:
             advance, share = partial(stream.advance, tokens), self.precision.recut
             return run_schedules(advance, [found.way], right, share, self.atol).differences
 
-        return not wrong_every_time([found], redraw, self.precision)
+        return not wrong_every_time([found], redraw, by_position=True)
