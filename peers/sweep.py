@@ -84,6 +84,7 @@ AUDIT_VERDICTS = (
 )
 MOVED = 1e-4  # of an output's size: well above float32's rounding, which routed experts show
 DIFFERENT = 2e-5  # the same for logits with and without a cache
+DRIFT_N, DRIFTS = 275, 2  # tokens; and times as far off, where right models are near 1
 SHOWN_IN = {"float32": MOVED, "bfloat16": 0.1}  # a padded row that is farther off must be told of
 MASKED = -5e3  # a score under this was masked; the oldest models add only -1e4
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -331,15 +332,35 @@ def reader_verdicts(model_type: str) -> Iterator[tuple[str, str]]:
 
 
 @torch.no_grad()
-def cut_error(model: Any, sizes: Sequence[int]) -> float:
-    """How far the logits move, against their size, when tokens come in calls of these sizes."""
-    ids = torch.randint(3, 32, (1, sum(sizes)))
-    right, parts, cache = model(ids, use_cache=False).logits, [], dict[str, Any]()
+def cut_logits(model: Any, ids: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """When the tokens come in calls of these sizes."""
+    parts, cache = [], dict[str, Any]()
     for chunk in torch.split(ids, list(sizes), dim=1):
         out = model(chunk, use_cache=True, **cache)
         cache = {key: x for key, x in out.items() if re.search("cache|past|^state", key)}
         parts.append(out.logits)
-    return float((torch.cat(parts, 1) - right).abs().max() / right.abs().max())
+    return torch.cat(parts, 1)
+
+
+@torch.no_grad()
+def cut_error(model: Any, sizes: Sequence[int]) -> float:
+    """How far that moves the logits, against their size."""
+    ids = torch.randint(3, 32, (1, sum(sizes)))
+    right = model(ids, use_cache=False).logits
+    return float((cut_logits(model, ids, sizes) - right).abs().max() / right.abs().max())
+
+
+@torch.no_grad()
+def drift(model: Any) -> float:
+    """In bfloat16, how many times as far from float32's logits decoding is as one pass is. Each is
+    a median over the later positions, which a change of expert here and there does not move."""
+    ids, coarse = torch.randint(3, 32, (1, DRIFT_N)), copy.deepcopy(model).bfloat16()
+    right = model(ids, use_cache=False).logits
+    decoded, whole = (
+        (cut_logits(coarse, ids, sizes) - right).abs().amax(2)[:, DRIFT_N // 2 :].median()
+        for sizes in ([1] * DRIFT_N, [DRIFT_N])
+    )
+    return float(decoded / whole)
 
 
 @torch.no_grad()
@@ -386,7 +407,7 @@ def plain_error(model: Any, title: str) -> float:
 
 
 def audit_verdict(model: Any, dtype: str) -> tuple[str, str]:
-    """The audit runs in that type, and the plain comparisons in float32."""
+    """The audit runs in that type, and the plain comparisons in float32, but for a drift."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -396,6 +417,8 @@ def audit_verdict(model: Any, dtype: str) -> tuple[str, str]:
     except AssertionError as error:
         title = str(error).splitlines()[0]
         off = plain_error(model, title)
+        if off <= DIFFERENT and dtype == "bfloat16" and (times := drift(model)) > DRIFTS:
+            return "fault", f"decoding is {times:.1f} times as far off as one pass; {title}"
         return "fault" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}; {title}"
     except Exception as error:
         return "crash", repr(error)

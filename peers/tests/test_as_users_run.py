@@ -236,3 +236,22 @@ def test_a_state_that_stops_short_past_48_tokens_gets_a_warning_and_one_that_fad
     with pytest.warns(UserWarning, match="(?s)or is cut off.*to tell which"):
         bb.assert_model(model("mistral", sliding_window=100), n=150, stack="ssm")
     bb.assert_model(model("mamba2"), n=250)
+
+
+@pytest.mark.parametrize("times", [1, 99])
+def test_in_a_long_16_bit_run_an_output_must_be_wrong_every_time(times):
+    llama, spoilt = model("llama").bfloat16(), []
+
+    def spoil(module, args, options, out):
+        if options["position_ids"].tolist() != [[55]] or len(spoilt) >= times:
+            return out
+        spoilt.append(out)
+        return 1.2 * out
+
+    llama.model.layers[0].register_forward_hook(spoil, with_kwargs=True)
+    with (
+        pytest.warns(UserWarning, match="drawn again. That was taken for rounding$")
+        if times == 1
+        else pytest.raises(AssertionError, match="output 55 is off")
+    ):
+        bb.assert_model(llama, n=60)

@@ -42,13 +42,13 @@ def test_right_models_raise_no_alarm(name):
 
 def test_a_model_with_no_cache_says_that_decoding_was_not_checked():
     with pytest.warns(UserWarning) as caught:
-        bb.assert_model(model("recurrent_gemma"))
+        bb.assert_model(model("recurrent_gemma"), n=24)
     assert "decoding was not checked" in str(caught[0].message)
 
 
 def test_a_cache_one_short_is_found_in_decoding_alone():
     gemma = model("gemma3_text", sliding_window_pattern=2)
-    bb.assert_model(gemma)
+    bb.assert_model(gemma, n=24)
     short = copy.deepcopy(gemma.config)
     short.sliding_window = 3
 
@@ -181,17 +181,17 @@ def test_a_window_does_not_pass_as_full_or_in_silence_as_a_state():
     with pytest.raises(AssertionError, match=r"behaves as window\(32\), expected full"):
         bb.assert_model(model("mistral", 2, 32), stack="full*2")
     with pytest.warns(UserWarning, match="or is cut off"):
-        bb.assert_model(model("mistral", 2, 12), stack="ssm*2")
+        bb.assert_model(model("mistral", 2, 12), stack="ssm*2", n=48)
 
 
 @pytest.mark.parametrize("name", ["mistral", "mixtral"])
 def test_precision_is_that_of_the_coarsest_module(name):
     with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="under 5% off"):
-        bb.assert_model(model(name, 2))
+        bb.assert_model(model(name, 2), n=24)
     mixed = model(name, 2).bfloat16()
     mixed.model.embed_tokens.float().register_forward_hook(lambda m, a, out: out.bfloat16())
     with pytest.warns(UserWarning, match="computes in bfloat16"):
-        bb.assert_model(mixed)
+        bb.assert_model(mixed, n=24)
     with pytest.raises(AssertionError, match=r"(?s)extra past.*behaves as window\(4\)"):
         bb.assert_model(mixed, stack="window(3)*2")
 
@@ -204,7 +204,7 @@ def test_atol_allows_for_matmuls_that_round_by_their_shape_as_tf32_does():
     mistral.model.norm.register_forward_hook(rounded)
     with pytest.raises(AssertionError, match="cached decoding differs"):
         bb.assert_model(mistral)
-    bb.assert_model(mistral, atol=1e-2)
+    bb.assert_model(mistral, atol=1e-2, n=24)
     with pytest.raises(AssertionError, match="extra past"):
         bb.assert_model(mistral, stack="window(3)*2", atol=1e-2)
 
@@ -436,7 +436,7 @@ def test_a_wrapper_an_encoder_and_too_many_positions_get_one_clear_line():
     compiled = torch.compile(model("mistral", 1))
     with pytest.raises(ValueError, match=r"pass model.get_submodule\('_orig_mod'\)$"):
         bb.assert_model(compiled)
-    bb.assert_model(compiled.get_submodule("_orig_mod"))
+    bb.assert_model(compiled.get_submodule("_orig_mod"), n=24)
     bart = tiny.built(tiny.small("bart", decoder_layers=1, encoder_layers=1), head=False)
     with pytest.raises(ValueError, match="has an encoder"):
         bb.assert_model(bart, stack="full")
@@ -455,4 +455,4 @@ def test_the_advice_to_shrink_a_nested_window_works(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"\(name, text_config={'sliding_window': 8}\)"):
         bb.assert_model(gemma)
     gemma.save_pretrained(tmp_path)
-    bb.assert_model(type(gemma).from_pretrained(tmp_path, text_config={"sliding_window": 8}))
+    bb.assert_model(type(gemma).from_pretrained(tmp_path, text_config={"sliding_window": 8}), n=24)

@@ -6,7 +6,7 @@ import pytest
 
 from blindband.read import known_families
 from blindband.read.rules import all_full, full_every
-from peers import sweep
+from peers import sweep, tiny
 
 
 def test_a_seeded_sample_has_nothing_wrong(capsys):
@@ -34,7 +34,7 @@ def test_a_misread_fails_the_sweep(monkeypatch, capsys, name, change, phrase):
 
 def test_the_audit_raises_no_alarm_that_a_plain_comparison_does_not_confirm(capsys):
     assert sweep.main(["--audit", "xlm", "bart", "mamba", "xlnet", "mbart"]) == 0
-    assert "0 missed, 1 right, 2 padding, 1 fault, 1 refused" in capsys.readouterr().out
+    assert "0 missed, 1 right, 1 padding, 2 fault, 1 refused" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,14 @@ def test_a_false_alarm_or_a_crash_fails_the_sweep(monkeypatch, capsys, error, ve
 
     monkeypatch.setattr(sweep.bb, "assert_model", audit)
     assert sweep.main(["--audit", "gpt2"]) == 1 and f"1 {verdict}" in capsys.readouterr().out
+
+
+def test_only_a_state_that_drifts_in_bfloat16_confirms_an_alarm_there():
+    keys = {"num_hidden_layers": 4, "num_local_experts": 1, "num_experts_per_tok": 1}
+    minimax, mixtral = (
+        tiny.stirred(tiny.built(tiny.small(x, **keys))) for x in ("minimax", "mixtral")
+    )
+    assert sweep.drift(minimax) > sweep.DRIFTS > sweep.drift(mixtral)
 
 
 def test_a_padded_batch_that_the_audit_passes_wrongly_fails_the_sweep(monkeypatch, capsys):

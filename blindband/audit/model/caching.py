@@ -93,7 +93,7 @@ class CacheAudit:
             share = trial.share * (STILL_OFF if self.precision.is_16_bit else 1)
             return self._outcome(replace(trial, schedules=ways, share=share), draw).differences
 
-        return self.redraws.beyond_experts(outcome.differences, redraw, self.precision)
+        return self.redraws.beyond_rounding(outcome.differences, redraw, self.precision, self.run)
 
     def _outcome(self, trial: Trial, draw: int) -> Outcome:
         trials = self.trials
@@ -125,12 +125,13 @@ class CacheAudit:
         ]
 
     def _which_calls(self, found: Difference, trial: Trial) -> list[str]:
-        """A line if the schedule is right when the model is called in the other way."""
-        if "position_ids" not in self.trials.harness.takes:
+        """A line if that output is right when the same inputs are fed in the other way."""
+        if "position_ids" not in self.trials.harness.takes or trial.has_loud_keys:
             return []
         other = replace(trial, schedules=[found.schedule], with_positions=not trial.with_positions)
         outcome = self._outcome(other, draw=0)
-        if outcome.errors or self._faults_in(outcome, other):
+        same_part = (x for x in outcome.differences if x.part == found.part)
+        if outcome.errors or any(found.position in x.positions for x in same_part):
             return []
         if trial.with_positions:
             return ["that is with position_ids given; with them left out, it is right"]

@@ -171,7 +171,7 @@ class Generation:
             found = self.redraws.faults_among(found, redraw, by_position=True)
         else:
             redraw = partial(differences, precision.recut)
-            found = self.redraws.beyond_experts(found, redraw, precision)
+            found = self.redraws.beyond_rounding(found, redraw, precision, self.run)
         return found[0] if found else None
 
     def _judged(self, found: Difference, lines: list[str], is_promised: bool = True) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from ..differences import Difference, largest_share
 from ..precision import Precision
 from ..rounding import Redraw, wrong_every_time
+from .runs import Run
 
 EXPERT_MODULE = re.compile("expert|router|moe")
 # Of the limit. A small fault dips under the limit with some tokens, but not as low as this.
@@ -21,12 +22,13 @@ class Redraws:
         self.has_experts = any(EXPERT_MODULE.search(name) for name, _ in model.named_modules())
         self.largest_share = 0.0  # that was put down to rounding
 
-    def beyond_experts(
-        self, found: list[Difference], redraw: Redraw, precision: Precision
+    def beyond_rounding(
+        self, found: list[Difference], redraw: Redraw, precision: Precision, run: Run
     ) -> list[Difference]:
-        """In 16 bits a change of expert is so common that a fault must stay at its position. In
+        """In 16 bits such a difference is so common that a fault must stay at its position. In
         float32 it is so rare that a run which is always wrong somewhere has a fault."""
-        if found and self.has_experts and math.isfinite(largest_share(found)):
+        may_be_chance = self.has_experts or (precision.is_16_bit and run.has_outliers)
+        if found and may_be_chance and math.isfinite(largest_share(found)):
             return self.faults_among(found, redraw, by_position=precision.is_16_bit)
         return found
 

@@ -40,6 +40,7 @@ class Run:
     # the states tiny but a few: some that are evicted past an edge, and some that are written there
     loud_schedules: list[Schedule]
     loud_keys: Ints
+    has_outliers: bool  # among so many outputs, rounding in 16 bits puts a few past the limit
     saves_memory: bool  # it keeps the layers' outputs pooled, and leaves the logits to `generate`
 
     @property
@@ -62,6 +63,7 @@ def short_run(n: int, masks: Sequence[Layer], chunked: bool, shrinks: Sequence[i
         padded=Span(n // 2, n, pads=3 * (n // 2) // 4),
         loud_schedules=[],
         loud_keys=np.arange(0),
+        has_outliers=False,
         saves_memory=False,
     )
 
@@ -81,5 +83,6 @@ def long_run(n: int, masks: Sequence[Layer], chunked: bool, edges: list[int]) ->
         padded=Span(width, min(width + PAST_AN_EDGE, n), FEW_PADS),
         loud_schedules=planner.across_edges(edges),
         loud_keys=near[near % LOUD_EVERY == 0],
+        has_outliers=True,
         saves_memory=True,
     )
