@@ -1,6 +1,6 @@
 """Choosing the ways to feed a sequence, and the inputs to change, for a step and for a model.
 
-A short sequence is cut at many places. A long one is decoded once from end to end, and otherwise
+A short sequence is cut at many places. A long one is decoded to its end, and otherwise
 cut at its edges: the lengths at which a window or a cache first leaves out a key.
 """
 
@@ -30,7 +30,7 @@ EVERY_PLACE_UP_TO = 128  # positions. The cost is their square, so a longer x ge
 SPREAD = 16  # places, evenly spread, in that choice
 CHUNK_SIZES = (2, 3, 4, 8, 16, 64, 256)  # beside CHUNK_TOKENS
 BY_EDGES_PAST = 256  # positions. A longer x is cut at the stack's edges, if it has any,
-START = 24  # and in every way over this many first positions.
+START = 23  # and in every way over this many first positions.
 INPUTS_BETWEEN = 10  # that are changed to see the reach, beside those at the ends and the edges
 
 
@@ -70,7 +70,8 @@ class Planner:
             places = inputs_to_change(tokens, stack)
             size = self.longest if self.chunked else size
             ways = self._in_every_way(min(START, self.n), range(START))
-            ways += self.at_edges(edges) + self._from_end_to_end()
+            ways += self.at_edges(edges, run_up=FEW_TOKENS) + self._to_the_end(max(edges))
+            ways += self._reachable(schedules.at_powers_of_2(self.n, past=START))
         else:
             places = _places_to_try(tokens, stack)
             ways = self._in_every_way(self.n, (places // self.unit).tolist())
@@ -95,31 +96,31 @@ class Planner:
         ways += schedules.conversations(n, cuts, longest)
         return self._allowed([*ways, in_pieces(n, min(CHUNK_TOKENS, longest))])
 
-    def at_edges(self, edges: Iterable[int]) -> list[Schedule]:
+    def at_edges(self, edges: Iterable[int], run_up: int) -> list[Schedule]:
+        """Decoding sets off for each edge from `run_up` tokens before it."""
         n, ways = self.n, [schedules.several_turns(self.n)]
         for edge in (math.ceil(tokens / self.unit) for tokens in edges):
-            ways += schedules.through_an_edge(n, edge) + schedules.around_an_edge(n, edge)
+            ways += schedules.through_an_edge(n, edge, run_up) + schedules.around_an_edge(n, edge)
             if self.has_trim:
                 end, prompt = min(edge + PAST_AN_EDGE, n), max(edge - FEW_TOKENS, 0)
                 ways += schedules.with_drafts(
                     end, range(prompt + 1, edge + 2), self.longest, prompt
                 )
-        if not self.chunked:  # only single tokens can reach an edge past the longest prompt
-            ways = [x for x in ways if x[0].tokens <= self.longest]
-        return self._allowed(ways)
+        return self._reachable(ways)
 
     def across_edges(self, edges: Iterable[int]) -> list[Schedule]:
         """Only the few tokens on either side of each."""
         crossings = (schedules.through_an_edge(self.n, edge, FEW_TOKENS) for edge in edges)
         return self._allowed(x for ways in crossings for x in ways)
 
-    def _from_end_to_end(self) -> list[Schedule]:
+    def _to_the_end(self, last_edge: int) -> list[Schedule]:
         """A cache may turn over anywhere, and where may depend on how it was filled."""
-        ways = [self.whole_decode(), self.fewest_calls()]
+        prompts = [SHORT_PREFILL, self.n // 2, math.ceil(last_edge / self.unit) + 1]
         if not self.chunked:
-            return [*ways, self._decoding_after(min(schedules.REAL_PROMPT, self.longest))]
-        chat, chunks = schedules.chat_then_decoding(self.n), in_pieces(self.n, CHUNK_TOKENS)
-        return ways + self._allowed([chat, chunks])
+            prompts = [min(x, self.longest) for x in (*prompts, schedules.REAL_PROMPT)]
+        ways = [schedules.decoding_after(self.n, prompt) for prompt in prompts]
+        ways += [schedules.long_chat(self.n), in_pieces(self.n, CHUNK_TOKENS)]
+        return self._allowed(ways)
 
     def _in_every_way(self, n: int, places: Iterable[int]) -> list[Schedule]:
         longest = self.longest
@@ -131,7 +132,11 @@ class Planner:
         return self.at_places(n, cuts) + self._allowed(ways)
 
     def _decoding_after(self, prompt: int) -> Schedule:
-        return self._in_tokens(schedules.cut_at(self.n, *range(min(prompt, self.n), self.n + 1)))
+        return self._in_tokens(schedules.decoding_after(self.n, prompt))
+
+    def _reachable(self, ways: list[Schedule]) -> list[Schedule]:
+        """Under chunked=False, a place past the longest prompt is left to the whole decodes."""
+        return self._allowed(x for x in ways if self.chunked or x[0].tokens <= self.longest)
 
     def _allowed(self, ways: Iterable[Schedule]) -> list[Schedule]:
         """Each way once, with no call that is too long, and only as far as `chunked` lets it go."""

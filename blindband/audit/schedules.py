@@ -18,7 +18,6 @@ FEW_TOKENS = 3  # enough to fill a window from one short of it, and to pass it
 SHORT_PREFILL = 2  # the fewest tokens that take a prefill's path
 REAL_PROMPT = 40  # tokens: more than a block of 32, and no multiple of 16
 PAST_AN_EDGE = 19  # tokens that are fed after it: enough to wrap a small ring buffer twice
-RUN_UP = 70  # tokens that are decoded before it: enough to end a page of 64 that a prompt began
 CHUNK_TOKENS = 5  # shares no factor with the usual block sizes
 
 
@@ -120,9 +119,23 @@ def _decoding_from(start: int) -> range:
     return range(start, start + FEW_TOKENS + 1)
 
 
-def chat_then_decoding(n: int) -> Schedule:
-    """A real prompt, a few single tokens, a longer second turn, and single tokens to the end."""
-    return cut_at(n, *_decoding_from(REAL_PROMPT), *range(3 * REAL_PROMPT, n), n)
+def decoding_after(n: int, prompt: int) -> Schedule:
+    """A prompt, and single tokens to the end."""
+    return cut_at(n, *range(prompt, n), n)
+
+
+def long_chat(n: int) -> Schedule:
+    """A real prompt, a few single tokens, a longer turn, single tokens, and a last short turn."""
+    return cut_at(n, *_decoding_from(REAL_PROMPT), *range(3 * REAL_PROMPT, n - CHUNK_TOKENS), n)
+
+
+def at_powers_of_2(n: int, past: int) -> list[Schedule]:
+    """Prompts that end just short of each and on it, where a buffer or a block tends to."""
+    ways = []
+    for power in (2**bits for bits in range(past.bit_length(), n.bit_length())):
+        ways.append(cut_at(n, *range(power - FEW_TOKENS, power + FEW_TOKENS)))
+        ways.append(cut_at(n, power, power + 1))
+    return ways
 
 
 def several_turns(n: int) -> Schedule:
@@ -131,7 +144,7 @@ def several_turns(n: int) -> Schedule:
     return cut_at(n, *(end for start in starts for end in _decoding_from(start)))
 
 
-def through_an_edge(n: int, edge: int, run_up: int = RUN_UP) -> list[Schedule]:
+def through_an_edge(n: int, edge: int, run_up: int) -> list[Schedule]:
     """A long prompt, and then the edge is passed in single tokens, in small chunks or in one."""
     end = edge + PAST_AN_EDGE
     return [

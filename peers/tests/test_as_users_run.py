@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -205,10 +206,19 @@ def test_in_float32_a_difference_that_moves_but_never_goes_is_a_fault():
         bb.assert_model(built, n=24)
 
 
-def test_experts_that_round_by_their_batch_leak_nothing_at_length():
-    assert next(sweep.audit_verdicts("gpt_oss", "float32")) == ("right", "")
-    with pytest.raises(AssertionError, match="extra past"):
-        bb.assert_model(model("mixtral", sliding_window=257), stack="window(256)")
+@pytest.mark.parametrize("stays", [False, True])
+def test_among_experts_a_faint_extra_move_counts_only_if_it_stays_at_its_place(stays):
+    built = model("mixtral", sliding_window=4)
+
+    def jitter(module, args, out):  # input 0 moves a far output by a few roundings
+        draw = int(1e6 * args[0][0, 0, 0].abs())
+        if out.shape[1] == 24:
+            out[0, 20 if stays else 8 + draw % 16] *= 1 + 1e-6 * args[0][0, 0].sign()
+        return out
+
+    built.model.layers[0].register_forward_hook(jitter)
+    with pytest.raises(AssertionError, match="extra past") if stays else nullcontext():
+        bb.assert_model(built, n=24)
 
 
 @pytest.mark.parametrize("draws", [1, 99])

@@ -92,4 +92,12 @@ def turnovers(rng, w):
         "small chunks go wrong in the end": halved(
             lambda state, size: 1 < size < 9 and not state.decoded
             and state.prompt < 9 and state.seen > 5 * pieces),
+        "a prompt that just fills a block is stored wrongly": halved(
+            lambda state, size: state.prompt == state.seen == 2 * page),
+        "a block that a prompt all but filled grows wrongly": halved(
+            lambda state, size: state.seen == 2 * page and state.prompt > 8 > state.decoded > 0),
+        "a turn is wrong after long decoding": halved(
+            lambda state, size: size > 1 and state.decoded > page),
+        "decoding goes wrong long after a long prompt": halved(
+            lambda state, size: state.prompt > w // 3 and state.decoded > 100),
     }  # fmt: skip

@@ -275,8 +275,9 @@ def test_with_a_stack_the_calls_go_to_its_edges(seed):
         bb.assert_stream(right, x, bb.Window(w - 1), atol=1e-9)
     with pytest.warns(UserWarning, match="the reach was checked for"):
         bb.assert_stream(counted, x, bb.Window(w), atol=1e-9)
-    from_end_to_end = 2 * len(x) + len(x) // 5  # two whole decodes, and one run of small chunks
-    assert len(calls) - from_end_to_end < 1000 and sum(tokens > 100 for tokens in calls) < 100
+    n = len(x)  # it is decoded after a prompt of 2, a chat, n/2 and w tokens, and fed in fives
+    to_the_end = n + (n - 120) + n // 2 + (n - w) + n // 5
+    assert len(calls) - to_the_end < 1000 and sum(tokens > 100 for tokens in calls) < 100
     on_a_full_cache = conversations.halved(lambda state, size: state.seen > w and size == 1)
     for spoil in (conversations.out_of_order(w), on_a_full_cache):
         with pytest.raises(AssertionError, match="two ways to feed x"):

@@ -30,8 +30,11 @@ def test_with_a_stack_the_whole_sequence_is_still_decoded(w, n, when, options):
         )
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("kinds", [conversations.turnovers, fresh.conversation_faults])
+@pytest.mark.parametrize(
+    ("kinds", "seed"),
+    [(conversations.turnovers, k) for k in range(9)]
+    + [(fresh.conversation_faults, k) for k in range(5)],
+)
 def test_naming_the_stack_loses_no_random_fault(kinds, seed):
     rng = np.random.default_rng(seed)
     w = int(rng.integers(520, 700))

@@ -128,6 +128,7 @@ def test_a_tap_on_a_number_selects_it_so_that_typing_replaces_it(phone):
     control(phone, "formula", "context", "text").tap()
     phone.keyboard.type("4k\n")
     assert settings(phone)["context"] == 4096
+    phone.wait_for_timeout(600)  # so that it is no double tap
     control(phone, "formula", "context", "text").tap()  # it still has the focus
     phone.keyboard.type("512\n")
     assert settings(phone)["context"] == 512
