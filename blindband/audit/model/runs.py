@@ -83,8 +83,7 @@ def long_run(n: int, masks: Sequence[Layer], chunked: bool, edges: list[int]) ->
         spans=[*crossings, Span(n - FEW_TOKENS, n), Span(SHORT_PREFILL, n)],
         padded=Span(width, min(width + PAST_AN_EDGE, n), FEW_PADS),
         loud_schedules=planner.across_edges(edges),
-        loud_keys=near[near % RUN_UP = 70  # tokens that are decoded before an edge: enough to end a page that a long prompt began
-LOUD_EVERY == 0],
+        loud_keys=near[near % LOUD_EVERY == 0],
         has_outliers=True,
         saves_memory=True,
     )
