@@ -46,17 +46,19 @@ ALL_FULL = {
     **plain("big_bird:12", is_decoder=True, attention_type="original_full"),
     **plain(
         """
-        bart:12 bigbird_pegasus:16 blenderbot:24 blenderbot-small:8 marian:12 mbart:12 mvp:12
-        pegasus:12 plbart:6 whisper:4
+        bart:12 blenderbot:24 blenderbot-small:8 marian:12 mbart:12 mvp:12 pegasus:12
+        plbart:6 whisper:4
     """,
         "decoder_layers",
         is_encoder_decoder=False,
     ),
+    "bigbird_pegasus": Family(
+        depth=16,
+        depth_keys=("decoder_layers",),
+        causal_only_if={"is_encoder_decoder": False},
+        defaults={"attention_type": None},  # which is the encoder's alone
+    ),
 }
-# Its attention_type is the encoder's alone.
-ALL_FULL["bigbird_pegasus"] = replace(
-    ALL_FULL["bigbird_pegasus"], defaults={"attention_type": None}
-)
 
 FULL_OR_WINDOW = (FULL, WINDOW)
 FULL_OR_RECURRENT = (FULL, RECURRENT)

@@ -37,8 +37,8 @@ Comparer = Callable[[int, float], Difference | None]  # on that draw of tokens, 
 
 
 @dataclass(frozen=True)
-class Way:
-    """To run `generate`."""
+class WayToGenerate:
+    """A prompt and a length, a cache, and any settings of the model's own."""
 
     span: Span
     cache: str
@@ -83,7 +83,7 @@ class Generation:
             self.notes.append(f"the model's own cache_implementation, {own!r}, was not tried")
         return self._padding_faults()
 
-    def _ways(self) -> Iterator[Way]:
+    def _ways(self) -> Iterator[WayToGenerate]:
         """Each span with each cache; and in chunks too, if the model's config cuts its prompt."""
         size = prefill_chunk_size(self.model)
         room = getattr(self.model.generation_config, "max_cache_len", None)
@@ -92,9 +92,9 @@ class Generation:
                 span = replace(span, end=min(span.end, span.prompt + STEPS_OF_ANOTHER_CACHE))
             own = {"max_cache_len": room} if room and cache == STATIC else {}
             if not is_cut:
-                yield Way(span, cache, own)
+                yield WayToGenerate(span, cache, own)
             elif size and size < span.prompt:
-                yield Way(span, cache, own | {"prefill_chunk_size": size})
+                yield WayToGenerate(span, cache, own | {"prefill_chunk_size": size})
 
     def _is_usual(self, cache: str) -> bool:
         """Whether the model's users get it without asking."""
@@ -103,7 +103,7 @@ class Generation:
             CACHE_NAMES.get(self.model.generation_config.cache_implementation),
         )
 
-    def _way_faults(self, way: Way) -> list[str]:
+    def _way_faults(self, way: WayToGenerate) -> list[str]:
         try:
             found = self._fault_in(partial(self._against_one_pass, way))
         except CallFailed as error:
@@ -115,13 +115,13 @@ class Generation:
             found, [title, f"after a prompt of {way.span.prompt} tokens, {found.off}"]
         )
 
-    def _against_one_pass(self, way: Way, draw: int, share: float) -> Difference | None:
+    def _against_one_pass(self, way: WayToGenerate, draw: int, share: float) -> Difference | None:
         logits, cache = generated(self.harness, self._rows(draw)[:1], way.span, **way.settings)
         if way.cache == STATIC and "Static" not in type(cache).__name__:
             self.notes.append("generate has no static cache for this model, so none was tried")
         return self._difference(logits, self._right(way.span, draw), way.span.prompt, share)
 
-    def _error_lines(self, way: Way, error: CallFailed) -> list[str]:
+    def _error_lines(self, way: WayToGenerate, error: CallFailed) -> list[str]:
         """An error is a fault if users meet it: with their usual cache, and no token forced."""
         if self._is_usual(way.cache):
             try:

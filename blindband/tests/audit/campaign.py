@@ -179,6 +179,7 @@ TRIALS = {
     "conversations": partial(conversation_trial, conversations.faults),
     "turnovers": partial(conversation_trial, conversations.turnovers),
     "fresh-conversations": partial(conversation_trial, fresh.conversation_faults),
+    "unseen-conversations": partial(conversation_trial, unseen.conversation_faults),
 }
 
 

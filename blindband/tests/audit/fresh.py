@@ -1,4 +1,4 @@
-"""Faults in a kernel's arithmetic, and in conversations. Tune nothing on the conversations."""
+"""Faults in a kernel's arithmetic, and in conversations."""
 
 from dataclasses import replace
 
