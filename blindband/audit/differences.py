@@ -126,6 +126,7 @@ class Outcome:
     differences: list[Difference] = field(default_factory=list)
     errors: dict[Schedule, CallFailed] = field(default_factory=dict)
     rows: dict[Schedule, int] = field(default_factory=dict)  # returned in all, by those that ran
+    sample: Outputs = field(default_factory=dict)  # under the first that ran
 
 
 def run_schedules(
@@ -147,7 +148,9 @@ def run_schedules(
         for part in right:
             so_far = list(accumulate(len(x[part]) for x in pieces))
             outcome.rows[schedule] = so_far[-1]
-            if found := difference(joined(pieces, part), right[part], share, atol):
+            outputs = joined(pieces, part)
+            outcome.sample.setdefault(part, outputs)
+            if found := difference(outputs, right[part], share, atol):
                 found = replace(found, way=schedule, rows_so_far=so_far, part=part)
                 outcome.differences.append(found)
     return outcome

@@ -10,6 +10,7 @@ from ..differences import (
     ONLY_SINGLE_TOKENS,
     Difference,
     Outcome,
+    Outputs,
     lost_or_leaked,
     run_schedules,
     simplest,
@@ -44,6 +45,7 @@ class CacheAudit:
         self.redraws = redraws
         self.run = trials.run
         self.precision = trials.harness.precision
+        self.decoded: Outputs = {}  # under the first schedule that is tried
 
     def faults(self) -> list[str]:
         """Single tokens, then chunks, then loud keys. Raises NoCache if the model has none."""
@@ -53,8 +55,7 @@ class CacheAudit:
         if lines := self._first_fault(Trial(cuts, share), Trial(loops, share, False)):
             return lines
 
-        if chunk_cuts:
-            share = self._share_for_chunks(sample=cuts[0])
+        share = self._share_for_chunks()
         try:
             lines = self._first_fault(Trial(chunk_cuts, share), Trial(chunk_loops, share, False))
         except CallFailed as raised:
@@ -67,12 +68,11 @@ class CacheAudit:
         decoding = [x for x in schedules if self.run.planner.is_decoding(x)]
         return decoding, [x for x in schedules if x not in decoding]
 
-    def _share_for_chunks(self, sample: Schedule) -> float:
-        """A lost state may be a small part of the output, so allow little more than this sample of
-        decoding needs."""
-        trials = self.trials
-        decoded = trials.outputs(trials.inputs, sample).items()
-        error = max(shares_off(x, trials.base[part][: len(x)]).max() for part, x in decoded)
+    def _share_for_chunks(self) -> float:
+        """A lost state may be a small part of the output, so allow little more than decoding
+        needed."""
+        right = self.trials.base
+        error = max(shares_off(x, right[part][: len(x)]).max() for part, x in self.decoded.items())
         return min(self.precision.recut, CHUNKS_MAY_ERR * max(error, self.precision.eps))
 
     def _first_fault(self, *trials: Trial) -> list[str]:
@@ -80,6 +80,7 @@ class CacheAudit:
         errors: list[CallFailed] = []
         for trial in (x for x in trials if x.schedules):
             outcome = self._outcome(trial, draw=0)
+            self.decoded = self.decoded or outcome.sample
             if found := self._faults_in(outcome, trial):
                 return self._lines(found, trial)
             errors += outcome.errors.values()
