@@ -115,12 +115,12 @@ def test_the_model_comes_back_as_it_was_even_after_a_failure():
     [
         (8193, {}, r"wider than the 8,192 keys.*sliding_window=8192\)"),
         (20, {"n": 16}, "Use 21 or more"),
-        (4, {"stack": [bb.Window(4)] * 8}, "4 layers, the stack 8"),
+        (4, {"stack": [bb.Window(4)] * 8}, "2 layers, the stack 8"),
     ],
 )
 def test_what_cannot_be_tried_is_a_value_error(w, options, cause):
     with pytest.raises(ValueError, match=cause):
-        bb.assert_model(model("mistral", w=w), **options)
+        bb.assert_model(model("mistral", depth=2, w=w), **options)
 
 
 def test_a_left_padded_mistral_passes_with_its_segments():

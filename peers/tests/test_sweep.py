@@ -32,8 +32,9 @@ def test_a_misread_fails_the_sweep(monkeypatch, capsys, name, change, phrase):
     assert sweep.main([name]) == 1 and phrase in capsys.readouterr().out
 
 
-def test_the_audit_raises_no_alarm_that_a_plain_comparison_does_not_confirm(capsys):
-    assert sweep.main(["--audit", "xlm", "bart", "mamba", "xlnet", "mbart"]) == 0
+def test_the_audit_raises_no_alarm_that_a_plain_comparison_does_not_confirm(monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "DEPTH", 2)
+    assert sweep.main(["--audit", "xlm", "gpt2", "mamba", "xlnet", "mbart"]) == 0
     assert "0 missed, 1 right, 1 padding, 2 fault, 1 refused" in capsys.readouterr().out
 
 

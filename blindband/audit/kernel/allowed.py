@@ -77,12 +77,17 @@ class Allowed:
     def row(self, head: Head, query: int) -> Bools:
         return self.pairs(head, np.array([query]), np.arange(self.given.n))[0]
 
+    def heads_alike(self) -> Iterator[list[Head]]:
+        """The heads, in groups with the same pairs. Only a Mask's differ within a batch row."""
+        for b in range(self.given.batch):
+            heads = [(b, h) for h in range(self.given.heads)]
+            yield from ([head] for head in heads) if self.mask else [heads]
+
     def by_head(self, queries: Ints, keys: Ints) -> Iterator[tuple[Head, Bools]]:
-        """The pairs of each head in turn. Only a Mask's differ within a batch row."""
-        for b, h in self.given.every_head:
-            if h == 0 or self.mask:
-                allowed = self.pairs((b, h), queries, keys)
-            yield (b, h), allowed
+        """The pairs of each head in turn."""
+        for heads in self.heads_alike():
+            allowed = self.pairs(heads[0], queries, keys)
+            yield from ((head, allowed) for head in heads)
 
     def tiles(self, queries: Ints) -> Iterator[Ints]:
         """As many queries at a time as can be asked about all the keys near them."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.intervals import Floats, Ints
+from ...core.intervals import Bools, Floats, Ints
 from ...core.tiled_jacobian import pieces
 from ..precision import Precision
 from .allowed import PAIRS_AT_A_TIME, Allowed
@@ -26,16 +26,22 @@ class Plain:
         given = allowed.given
         self.output = np.zeros((given.batch, given.heads, len(queries), given.width), given.dtype)
         self.log_sums = np.zeros(self.output.shape[:3])  # of each row's exp(scores)
-        for b, h in given.every_head:
-            v = sample.v[b, given.key_head(h)]
+        for heads in allowed.heads_alike():
+            b, h = heads[0]
             for rows in allowed.tiles(np.flatnonzero(~allowed.ignored[b, h, queries])):
                 keys = allowed.nearby_keys(b, queries[rows])
                 pairs = allowed.pairs((b, h), queries[rows], keys)
-                scores = np.where(pairs, self.scores((b, h), queries[rows], keys), -np.inf)
-                top = scores.max(axis=1, keepdims=True)
-                e = np.exp(scores - top)
-                self.output[b, h, rows] = e @ v[keys] / e.sum(axis=1, keepdims=True)
-                self.log_sums[b, h, rows] = top[:, 0] + np.log(e.sum(axis=1))
+                for head in heads:
+                    self._attend(head, rows, keys, pairs)
+
+    def _attend(self, head: Head, rows: Ints, keys: Ints, pairs: Bools) -> None:
+        b, h = head
+        scores = np.where(pairs, self.scores(head, self.queries[rows], keys), -np.inf)
+        top = scores.max(axis=1, keepdims=True)
+        e = np.exp(scores - top)
+        v = self.sample.v[b, self.allowed.given.key_head(h), keys]
+        self.output[b, h, rows] = e @ v / e.sum(axis=1, keepdims=True)
+        self.log_sums[b, h, rows] = top[:, 0] + np.log(e.sum(axis=1))
 
     def scores(self, head: Head, queries: Ints, keys: Ints) -> Floats:
         b, h = head
