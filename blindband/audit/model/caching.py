@@ -52,12 +52,14 @@ class CacheAudit:
         run, share = self.run, self.precision.recut
         cuts, chunk_cuts = self._split(run.plan.others)
         loops, chunk_loops = self._split(run.plain_loops)
-        if lines := self._first_fault(Trial(cuts, share), Trial(loops, share, False)):
+        plain = Trial(loops, share, with_positions=False)
+        if lines := self._first_fault(Trial(cuts, share), plain):
             return lines
 
         share = self._share_for_chunks()
+        plain = Trial(chunk_loops, share, with_positions=False)
         try:
-            lines = self._first_fault(Trial(chunk_cuts, share), Trial(chunk_loops, share, False))
+            lines = self._first_fault(Trial(chunk_cuts, share), plain)
         except CallFailed as raised:
             raise ValueError(f"{raised}. {ONLY_SINGLE_TOKENS}") from raised.__cause__
         loud = Trial(run.loud_schedules, LOUD_KEY_LOST, has_loud_keys=True)
