@@ -46,6 +46,8 @@ def like(template: Array, values: ArrayLike) -> Array:
     if is_from("torch", template):
         torch = sys.modules["torch"]
         given = torch.from_numpy(np.require(values, None, ["C", "W"]))
+        if template.device.type != "mps":  # Apple's GPUs have no float64
+            given = given.to(template.device)  # else the host would broadcast and convert them
         return torch.empty_like(template).copy_(given)
     own = np.empty(template.shape, template.dtype)
     own[...] = np.asarray(values).astype(own.dtype, copy=False)

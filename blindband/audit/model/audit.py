@@ -24,6 +24,7 @@ from ..messages import failure, held_back
 from ..plan import edges_of
 from ..precision import check_atol
 from ..schedules import FEW_TOKENS, PAST_AN_EDGE
+from ..tf32 import without_tf32
 from .caching import CacheAudit
 from .forcing import own_setting, small_caches
 from .generate import Generation
@@ -57,7 +58,7 @@ def assert_model(
     layers: Sequence[Layer] = reading.stack if reading else layers_of(stack or [])
     masks: Sequence[Layer] | None = reading.masks if reading else None
     audit = ModelAudit(model, layers, masks, Positions(model, n), chunked, atol)
-    with _evaluating(model), audit.progress.shown():
+    with _evaluating(model), without_tf32(), audit.progress.shown():
         audit.check_a_short_run()
         audit.check_a_long_run()
     audit.refuse_if_unjudged()

@@ -34,6 +34,7 @@ from ..precision import Precision, check_atol, gaps
 from ..reach import check_reach
 from ..rounding import coarse_type, rounding_of
 from ..schedules import MOST_CALLS, Call, Schedule, in_pieces, schedule_text
+from ..tf32 import without_tf32
 from .causes import Causes
 from .steps import ROWS, Step, Stream, Trim
 
@@ -77,7 +78,7 @@ def assert_stream(
     planner = Planner(stream.n, chunked, stream.longest, stream.unit, has_trim=bool(trim))
     refusals: list[ValueError] = []
     progress = Progress("assert_stream: fresh starts")
-    with no_grad(x), progress.shown():
+    with no_grad(x), without_tf32(), progress.shown():
         audit = StreamAudit(stream, planner, layers, atol)
         audit.check_fresh_starts()
         if layers:
