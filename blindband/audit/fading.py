@@ -33,6 +33,7 @@ class Holes:
     column: int
     lengths: Ints
     due: Floats
+    may_be_noise: Bools
 
 
 def compare(
@@ -86,23 +87,26 @@ def _cut_short(
     """The missing pairs where strong moves stop short, rather than fade away."""
     missing, place = expected.pairs & (sizes == 0), places(expected.ids)
     relayed = set(stack) if len(stack) > 1 else set()  # in one layer, a bias may fade a sink
+    has_a_state = any(layer.recurrent for layer in stack)
     every_input = []
     for column in np.flatnonzero(missing.any(axis=0)).tolist():
         j, readers = expected.cols[column], np.flatnonzero(expected.pairs[:, column])
         strengths = sizes[readers, column] / rounding[readers]
         is_sink = any(layer.keeps(place[j]) for layer in relayed)
-        every_input.append(_holes(column, strengths, int(readers.searchsorted(j)), is_sink))
+        own = int(readers.searchsorted(j))
+        every_input.append(_holes(column, strengths, own, is_sink, has_a_state))
 
     cut = np.zeros(sizes.shape, dtype=bool)
     if every_input:
-        most_are_cut = np.median(np.concatenate([holes.due for holes in every_input])) > TYPICAL
+        due = np.concatenate([np.where(x.may_be_noise, 0, x.due) for x in every_input])
+        most_are_cut = np.median(due) > TYPICAL
         for holes in every_input:
             is_cut = holes.due > (1 if most_are_cut else ALONE)
             cut[missing[:, holes.column], holes.column] = is_cut.repeat(holes.lengths)
     return cut
 
 
-def _holes(column: int, strengths: Floats, own: int, is_sink: bool) -> Holes:
+def _holes(column: int, strengths: Floats, own: int, is_sink: bool, has_a_state: bool) -> Holes:
     """`strengths` has one entry for each output that should move; `own` is the input's position
     among those. What was due in a hole follows from the two strengths on the input's side of it."""
     first, last = runs(strengths == 0).T
@@ -117,7 +121,12 @@ def _holes(column: int, strengths: Floats, own: int, is_sink: bool) -> Holes:
         first_readers = strengths[: first[-1]][:2]
         if (first_readers > STRONG_SINK).all():
             due[-1] = np.inf  # nor does a sink, though relays alone would fade it gently
-    return Holes(column, last - first + 1, due)
+
+    # A scan's rounding moves far outputs at random, so its holes end; a state that was cut off does
+    # not come back. But in 16 bits no move is strong enough for a real hole to be cut by itself.
+    comes_back = last < len(strengths) - 1
+    may_be_noise = comes_back & (has_a_state and strengths.max() > ALONE)
+    return Holes(column, last - first + 1, due, may_be_noise)
 
 
 def _next_in_decline(first: Floats, second: Floats) -> Floats:

@@ -253,6 +253,35 @@ def test_fading_does_not_excuse_dropped_sinks_or_a_reset_state():
         )
 
 
+def by_sums_of_logarithms(x):
+    """minGRU's h = (1 - z)·h + z·y. Any input changes how all the later sums round."""
+    z, y = 1 / (1 + np.exp(-x[:, :2])), np.exp(x[:, 2:4] / 2)
+    decay = np.log1p(-z).cumsum(0)
+    return np.exp(decay + np.logaddexp.accumulate(np.log(z * y) - decay))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_holes_in_a_scans_rounding_are_no_fault_and_hide_no_reset(dtype):
+    for seed in range(6):
+        x = np.random.default_rng(seed).standard_normal((175, 4)).astype(dtype)
+        with pytest.warns(UserWarning, match="faded"):
+            bb.assert_reach(by_sums_of_logarithms, x, "ssm")
+    with pytest.raises(AssertionError, match="missing past"):
+        bb.assert_reach(
+            lambda x: np.vstack([*map(by_sums_of_logarithms, np.split(x, [150]))]), x, "ssm"
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight", "stack"), [("f2", 0.1, "ssm"), ("f4", 0.1, "ssm"), ("f4", 1e-4, "full")]
+)
+def test_a_distance_that_is_skipped_is_a_fault_though_the_moves_come_back(dtype, weight, stack):
+    q, k = np.ogrid[:40, :40]
+    kernel = np.where(q == k, 1, weight * (q > k) * (q - k != 5)).astype(dtype)
+    with pytest.raises(AssertionError, match="missing past"):
+        bb.assert_reach(lambda x: kernel @ x, noise(40, dtype), stack)
+
+
 @pytest.mark.parametrize(("depth", "dtype"), [(2, "f2"), (3, "f2"), (4, "f4")])
 def test_fading_does_not_excuse_a_window_that_is_one_key_short(depth, dtype):
     x, stack = noise(7 * depth + 12, dtype), [bb.Window(8)] * depth
