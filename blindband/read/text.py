@@ -47,6 +47,8 @@ def parse(text: str) -> list[Causal]:
     if "#" in text:  # if a shell or YAML has joined the lines, it hides the layers after it
         raise ValueError("stack text cannot hold a comment: remove each # and its remark")
     typed = " ".join(text.split())
+    if re.search(r"(?i)\bglobal\b", typed):  # Python's parser would only call it invalid syntax
+        raise ValueError("stack text: 'global' is not a layer; for global attention, write full")
     if grouped := re.search(r"(?i)(?<![*\w])\d+,\d{3}(?= ?[km]? ?[,)])", typed):
         raise ValueError(
             f"stack text: {grouped[0]} is one number or two; drop the comma, or name the argument"

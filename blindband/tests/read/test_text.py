@@ -52,6 +52,9 @@ def test_a_printed_stack_parses_to_itself():
     [
         ("", "characters"),
         ("windw(8)", "windw"),
+        ("global", "'global' is not a layer.*write full"),
+        ("(window(8)*5, Global)*2", "'global' is not a layer.*write full"),
+        ("window(8), global attention", "'global' is not a layer.*write full"),
         ("window", "missing"),
         ("window(8, sink=4)", "sink"),
         ("window(8, sinks=1, sinks=2)", "twice|repeated"),
