@@ -34,9 +34,10 @@ function stopsOf(key, settings) {
   return [...new Set([least, ...values.map(value => nearestAllowed(key, value, settings))])].sort((a, b) => a - b);
 }
 
-/** The value to use for what was typed, and a complaint if it is not what was asked for. */
-function readTyped(key, text, settings) {
-  const typed = typedNumber(text), {least, step} = SETTINGS[key];
+/** The value to use for what was typed, and a complaint if it is not what was asked for.
+ * The press that leaves the field may change any setting, so the complaint must stay true whatever they become. */
+function readTyped(key, name, text, settings) {
+  const typed = typedNumber(text), {least, most, step} = SETTINGS[key];
   if (typed === null) {
     return {value: settings[key], complaint: `${quoted(text)} is not a whole number like 4096 or 128k.`};
   }
@@ -44,7 +45,8 @@ function readTyped(key, text, settings) {
   const value = nearestAllowed(key, asked, settings);
   if (value === asked) return {value};
   const limits = `${count(least)} to ${count(mostOf(key, settings))}${step ? ` in steps of ${step}` : ""}`;
-  return {value, complaint: `In this figure that setting goes from ${limits}, so it is now ${count(value)}.`};
+  const where = most ? "In this figure" : `In a context of ${count(settings.context)}`;
+  return {value, complaint: `${where}, ${quoted(name)} goes from ${limits}, so ${count(typed)} was read as ${count(value)}.`};
 }
 
 function numberControl(box, key, name, change) {
@@ -77,7 +79,7 @@ function numberControl(box, key, name, change) {
     slider.value = nearestIndex(stops, value);
     slider.oninput = () => change({[key]: stops[slider.value]});
     field.onchange = () => {
-      const {value, complaint} = readTyped(key, field.value, settings);
+      const {value, complaint} = readTyped(key, name, field.value, settings);
       change({[key]: value}, complaint);
     };
   };

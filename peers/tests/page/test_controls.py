@@ -146,14 +146,32 @@ def test_a_complaint_outlasts_the_press_that_left_its_field_and_no_more(request,
     page.tap(pressed) if device == "phone" else page.click(pressed, delay=50)
     page.wait_for_url(re.compile("depth=128"))
     page.wait_for_timeout(200)
-    assert page.is_visible("#notice") and "1 to 128, so it is now" in page.inner_text("#notice")
+    assert page.is_visible("#notice") and "1 to 128, so 200 was read as 128" in page.inner_text(
+        "#notice"
+    )
     page.click("#why .switch input")
     assert not page.is_visible("#notice")
 
 
 def test_the_first_figures_limits_are_said_to_be_its_own(page):
     type_in(page, "why", "toy-depth", "20")
-    assert "In this figure that setting goes from 1 to 9" in page.inner_text("#notice")
+    assert "In this figure, “Layers” goes from 1 to 9" in page.inner_text("#notice")
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "complaint"),
+    [
+        ("depth", "200", "“Layers” goes from 1 to 128, so 200 was read as 128."),
+        ("position", "300", "of 256, “Output” goes from 0 to 255, so 300 was read as 255."),
+    ],
+)
+def test_a_complaint_stays_true_when_a_models_button_changes_its_setting(
+    page, key, typed, complaint
+):
+    control(page, "sizes", key, "text").fill(typed)
+    page.click("#sizes [data-sets] >> nth=0")
+    assert (settings(page)["depth"], settings(page)["context"]) == (32, 2**18)
+    assert complaint in page.inner_text("#notice")
 
 
 def test_a_picked_output_says_that_it_is_pinned_and_can_follow_again(page):
