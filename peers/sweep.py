@@ -373,15 +373,15 @@ def generate_error(model: Any, cache: str | None) -> float:
 
 
 @torch.no_grad()
-def padding_error(model: Any, padded: bool = True) -> float:
-    """The same for a left-padded row in a batch of two, or for the other, against itself alone."""
+def padding_error(model: Any, padded: bool = True, in_a_batch_of: int = 2) -> float:
+    """The same for a left-padded row in a batch, or for the other, against itself alone."""
     ids, mask = torch.randint(3, 32, (2, N)), torch.ones(2, N, dtype=torch.long)
     ids[1, :-W], mask[1, :-W] = model.generation_config.pad_token_id or 0, 0
     options = {**GREEDY, "min_new_tokens": W, "max_new_tokens": W}
-    row, alone = (1, np.s_[1:, -W:]) if padded else (0, np.s_[:1])
+    row, alone = (-1, np.s_[1:, -W:]) if padded else (0, np.s_[:1])
     together, right = (
         torch.stack(model.generate(ids[at], attention_mask=mask[at], **options).logits)
-        for at in (np.s_[:], alone)
+        for at in (np.s_[-in_a_batch_of:], alone)
     )
     return float((together[:, row] - right[:, 0]).abs().max() / right.abs().max())
 
@@ -389,16 +389,17 @@ def padding_error(model: Any, padded: bool = True) -> float:
 def padding_verdict(model: Any, notes: list[str], least_shown: float) -> tuple[str, str]:
     if unchecked := [note for note in notes if "padded batch was not checked" in note]:
         return "right", unchecked[0]
-    off = padding_error(model)
-    if any("other logits than alone" in x for x in notes):
+    if told := [note for note in notes if "other logits than alone" in note]:
+        off = plain_error(model, told[0])
         return "padding" if off > DIFFERENT else "false alarm", f"logits off by {off:.1e}"
+    off = max(padding_error(model, in_a_batch_of=size) for size in (2, 1))
     return ("missed", f"padded, logits off by {off:.1e}") if off > least_shown else ("right", "")
 
 
 def plain_error(model: Any, title: str) -> float:
     """By the plain comparison that an alarm with this title speaks of. Infinite if that raises."""
     if "left-padded" in title:
-        return padding_error(model, padded="beside" not in title)
+        return padding_error(model, "beside" not in title, 1 if "batch of one" in title else 2)
     if not title.startswith("generate"):
         return cut_error(model, [N // 2] * 2 if "several tokens" in title else [2] + [1] * N)
     try:

@@ -139,8 +139,9 @@ class Planner:
 
 
 def edges_of(stack: Iterable[Layer]) -> list[int]:
-    """How many keys each bounded layer holds when it is full."""
-    return sorted({layer.extent + layer.sinks for layer in stack if layer.extent})
+    """How many keys each bounded layer holds when it is full; and how many without its sinks, as
+    code may forget them."""
+    return sorted({x.extent + more for x in stack if x.extent for more in (0, x.sinks)})
 
 
 def inputs_to_change(n: int, stack: Sequence[Layer]) -> Ints:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import transformers
 
 import blindband as bb
 from blindband.audit.model import forcing
@@ -111,6 +112,60 @@ def test_an_attention_model_that_ignores_its_mask_fails_and_one_with_a_convoluti
     lfm2 = ignoring_its_mask(model("lfm2", 2, layer_types=["conv", "full_attention"]))
     with pytest.warns(UserWarning, match="left-padded row"):
         bb.assert_model(lfm2, n=12)
+
+
+def test_a_padded_row_is_also_tried_in_a_batch_of_one():
+    def reading_the_pads_of_a_lone_row(built):
+        def ignore(module, args, options):
+            is_lone = len(options["input_ids"]) == 1
+            return args, options | ({"attention_mask": None} if is_lone else {})
+
+        built.model.register_forward_pre_hook(ignore, with_kwargs=True)
+        return built
+
+    llama = reading_the_pads_of_a_lone_row(model("llama"))
+    assert sweep.padding_error(llama, in_a_batch_of=1) > 0.1 > 1e-5 > sweep.padding_error(llama)
+    with pytest.raises(AssertionError, match="a left-padded row in a batch of one"):
+        bb.assert_model(llama, n=12)
+    lfm2 = model("lfm2", 2, layer_types=["conv", "full_attention"])
+    with pytest.warns(UserWarning, match="a left-padded row in a batch of one"):
+        bb.assert_model(reading_the_pads_of_a_lone_row(lfm2), n=12)
+
+
+def around(inner, key, as_a_dict):
+    """A model whose own code keeps its text decoder's config under that key."""
+
+    class Config(transformers.PretrainedConfig):
+        model_type = "pictures_and_text"
+
+    class Around(transformers.PreTrainedModel):
+        def __init__(self):
+            super().__init__(Config())
+            setattr(self.config, key, inner.config.to_dict() if as_a_dict else inner.config)
+            self.language_model = inner
+
+        def get_input_embeddings(self):
+            return inner.get_input_embeddings()
+
+        def forward(self, input_ids, cache=None, position_ids=None, **options):
+            return inner(input_ids, cache=cache, position_ids=position_ids, **options)
+
+    return Around()
+
+
+@pytest.mark.parametrize("as_a_dict", [False, True])
+@pytest.mark.parametrize("key", ["llm_config", "text_config"])
+def test_the_text_config_is_found_where_the_reader_finds_it(key, as_a_dict, monkeypatch):
+    gpt2, calls = tiny.built(tiny.small("gpt2", n_layer=1, n_positions=20)), []
+    gpt2.transformer.wte.register_forward_hook(lambda m, a, out: calls.append(out.shape[1]))
+    warnings.filterwarnings("ignore", f"read {key} alone|the model has no head")
+    bb.assert_model(around(gpt2, key, as_a_dict))
+    assert max(calls) == 20
+
+    monkeypatch.setattr("blindband.audit.model.positions.WIDEST", 8)
+    mistral = model("mistral", sliding_window=30)
+    with pytest.raises(ValueError, match=f"{key}={{'sliding_window': 8}}"):
+        bb.assert_model(around(mistral, key, as_a_dict), n=12)
 
 
 def test_a_generate_that_raises_fails_unless_only_the_forced_tokens_make_it():

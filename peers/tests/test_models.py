@@ -12,6 +12,7 @@ from transformers import AutoModel, DynamicCache
 import blindband as bb
 from blindband.tests.read.configs import CASES
 from peers import sweep, tiny
+from peers.tests.test_rounding import scaling_generate
 
 DENSE = "llama gpt2 phi3 starcoder2 qwen2 gemma2 gemma3_text gemma3n_text gemma4_text olmo3"
 EXPERTS = "mixtral qwen3_moe gpt_oss llama4_text"
@@ -344,15 +345,7 @@ def test_in_bfloat16_a_padded_row_near_the_limit_may_be_rounding(times, may_be_r
 
 @pytest.mark.parametrize(("times", "fails"), [(1.07, False), (1.13, True)])
 def test_in_bfloat16_generate_only_warns_of_a_difference_under_10_percent(times, fails):
-    llama = model("llama", 1, None).bfloat16()
-    generate = llama.generate
-
-    def scaled(**options):
-        out = generate(**options)
-        out.logits[-1].mul_(times)
-        return out
-
-    llama.generate = scaled
+    llama = scaling_generate(model("llama", 1, None).bfloat16(), times)
     if fails:
         with pytest.raises(AssertionError, match="^generate"):
             bb.assert_model(llama, n=8)
@@ -396,10 +389,10 @@ def test_the_live_class_counts_and_not_the_one_that_was_saved(tmp_path):
     tiny.built(keys, head=False).save_pretrained(tmp_path)
     reloaded = AutoModel.from_pretrained(tmp_path)
     assert reloaded.config.architectures == ["Qwen3VLModel"]
-    with pytest.warns(UserWarning):
+    with pytest.warns(UserWarning, match="has no head"):
         bb.assert_model(reloaded, n=12)
-        with pytest.raises(AssertionError, match="behaves as full"):
-            bb.assert_model(reloaded, n=12, stack="window(4)*2")
+    with pytest.raises(AssertionError, match="behaves as full"):
+        bb.assert_model(reloaded, n=12, stack="window(4)*2")
 
 
 def test_a_model_may_return_its_routers_loss_before_its_logits():

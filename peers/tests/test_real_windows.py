@@ -26,15 +26,22 @@ def masked(when, allows):
     """Where when(start, tokens) holds, the last layer's mask is allows(distance) instead."""
 
     def plant(built):
+        is_padded = [False]  # then the mask is left as it is, as ours would drop the pads
+
+        def look_for_pads(module, args, options):
+            mask = options.get("attention_mask")
+            is_padded[0] = torch.is_tensor(mask) and mask.ndim == 2 and not mask.all()
+
         def change(module, args, options):
             at, mask = options["position_ids"][0], options["attention_mask"]
-            if len(mask) > 1 or not when(int(at[0]), len(at)):
+            if is_padded[0] or not when(int(at[0]), len(at)):
                 return None
             oldest = max(at[-1] + 1 - mask.shape[-1], 0)  # a static cache has empty slots too
             distance = at[:, None] - oldest - torch.arange(mask.shape[-1])
             mask = torch.where((distance >= 0) & allows(distance), 0.0, -torch.inf)[None, None]
             return args, options | {"attention_mask": mask}
 
+        built.register_forward_pre_hook(look_for_pads, with_kwargs=True)
         built.model.layers[-1].self_attn.register_forward_pre_hook(change, with_kwargs=True)
 
     return plant

@@ -74,6 +74,130 @@ def test_gemma_3n_has_routers_but_no_experts():
         bb.assert_model(spoilt_at(gemma, 7, 0.5, times=1), n=12)
 
 
+@pytest.mark.parametrize("name", ["router", "router_gate", "token_router"])
+def test_a_gate_with_router_anywhere_in_its_name_shows_that_there_are_experts(name):
+    llama = model("llama").bfloat16()
+    llama.model.layers[0].mlp.add_module(name, torch.nn.Identity())
+    with pytest.warns(UserWarning, match="another expert"):
+        bb.assert_model(spoilt_at(llama, 7, 0.5, times=1), n=12)
+
+
+def out_of_memory(built, when):
+    def refuse(module, args, options):
+        if when(options):
+            raise torch.OutOfMemoryError
+
+    built.register_forward_pre_hook(refuse, with_kwargs=True)
+    return built
+
+
+@pytest.mark.parametrize("what_raises", ["a call on a cache", "one pass"])
+def test_a_rerun_of_the_cache_that_does_not_finish_excuses_nothing(what_raises):
+    llama, passes = spoilt_at(model("llama"), 7, 5e-4, times=999), []
+
+    def in_a_rerun(options):  # which begins with the first whole pass since any call on a cache
+        is_whole = not options["use_cache"]
+        if not is_whole or passes:
+            passes.append(is_whole)
+        return any(passes) and is_whole == (what_raises == "one pass")
+
+    with pytest.raises(AssertionError, match="output 7 is off"):
+        bb.assert_model(out_of_memory(llama, in_a_rerun), n=12)
+
+
+def scaling_generate(built, times):
+    """The logits of the last step of every generate are that many times too large."""
+    generate = built.generate
+
+    def scaled(**options):
+        out = generate(**options)
+        if out.logits:
+            out.logits[-1].mul_(times)
+        return out
+
+    built.generate = scaled
+    return built
+
+
+def test_a_rerun_of_generate_that_does_not_finish_excuses_nothing():
+    llama, forced = scaling_generate(model("llama"), 1.0005), []
+    generate = llama.generate
+
+    def only_once(**options):
+        if "logits_processor" in options:
+            forced.append(options)
+            assert len(forced) == 1, "out of memory"
+        return generate(**options)
+
+    llama.generate = only_once
+    with pytest.raises(AssertionError, match="(?s)^generate.*other logits.*output 6 is off"):
+        bb.assert_model(llama, n=8)
+
+
+def deep(name="llama", seed=0):
+    """Its large weights magnify rounding from layer to layer, as great depth does."""
+    keys = tiny.small(name, num_hidden_layers=10, initializer_range=0.5)
+    return tiny.built(keys, seed, attention="sdpa").bfloat16()
+
+
+def rounding_by_shape(built):
+    """Under generate, the first layer rounds single tokens another way, as a GPU's matmuls do."""
+
+    def round_up(module, args, out):
+        return out * (1 + 2**-7 * (out > 0.5)).to(out.dtype) if out.shape[1] == 1 else out
+
+    built.model.layers[0].register_forward_hook(round_up)
+    return built
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_ceiling_of_a_deep_models_generate_is_how_far_rounding_moves_its_logits(seed):
+    with pytest.warns(UserWarning, match="half a rounding of the embeddings") as caught:
+        bb.assert_model(rounding_by_shape(deep(seed=seed)), n=16)
+    off, sway = re.search(r"up to ([\d.]+)%, and half.* ([\d.]+)%", str(caught[0].message)).groups()
+    assert 10 < float(off) <= float(sway)
+    with pytest.raises(AssertionError, match="^generate"):
+        bb.assert_model(scaling_generate(deep(seed=seed), 1.1 + float(sway) / 100), n=16)
+
+
+def test_that_ceiling_is_not_for_a_layers_cache_for_experts_or_for_a_given_atol():
+    with pytest.raises(AssertionError, match="(?s)cached decoding.*output 7 is off"):
+        bb.assert_model(spoilt_at(deep(), 7, 0.2, times=1), n=16)
+    with pytest.raises(AssertionError, match="^generate"):
+        bb.assert_model(scaling_generate(deep("mixtral"), 1.2), n=16)
+    with pytest.raises(AssertionError, match="^generate"):
+        bb.assert_model(scaling_generate(deep(), 1.2), n=16, atol=1)
+
+
+def test_a_ceiling_that_cannot_be_measured_stays_at_10_percent():
+    llama = scaling_generate(deep(), 1.2)
+    is_measuring = llama.model.embed_tokens._forward_hooks
+    out_of_memory(llama, lambda options: "logits_to_keep" in options and is_measuring)
+    with pytest.raises(AssertionError, match="^generate.*other logits"):
+        bb.assert_model(llama, n=16)
+    assert not is_measuring
+
+
+def test_a_model_that_is_not_repeatable_is_told_of_deterministic_algorithms():
+    llama = model("llama")
+    llama.model.layers[0].register_forward_hook(lambda m, a, out: out + torch.rand(()))
+    with pytest.raises(ValueError, match=r"not repeatable.*use_deterministic_algorithms\(True\)"):
+        bb.assert_model(llama, n=8)
+
+
+def test_a_step_that_uses_16_bits_inside_is_told_the_type_that_it_was_judged_in():
+    llama, ids = rounding_by_shape(model("llama", 2).bfloat16()), torch.arange(3, 19)
+
+    def step(ids, cache):
+        out = llama(ids[None], cache=cache, use_cache=True)
+        return out.logits[0].float().log_softmax(-1), out.cache
+
+    for stack in (None, "full*2"):
+        with pytest.raises(AssertionError, match="judged in float32.*16-bit.*atol="):
+            bb.assert_stream(step, ids, stack)
+    bb.assert_stream(step, ids, atol=0.05)
+
+
 def test_the_manuals_pytest_flags_do_not_hide_what_was_let_pass():
     manual = (ROOT / "docs/audit.md").read_text(encoding="utf-8")
     with warnings.catch_warnings(record=True) as caught:
@@ -117,7 +241,7 @@ def test_only_experts_excuse_a_padded_row_that_is_wrong_on_one_draw(name, fails)
     with (
         pytest.raises(AssertionError, match="left-padded")
         if fails
-        else pytest.warns(UserWarning, match="up to 100%, but not on other tokens|computes in")
+        else pytest.warns(UserWarning, match="left-padded row in a batch: up to 100%, but not on")
     ):
         bb.assert_model(built, n=8)
 

@@ -31,7 +31,7 @@ from .generate import Generation
 from .harness import Harness, NoCache
 from .judge import Judge
 from .layerwise import LayerReach, Notes
-from .positions import Positions, scan_chunk_size
+from .positions import Positions, scan_chunk_size, text_config
 from .runs import FEW_SHRINKS, SHRINKS, Run, long_run, short_run
 from .trials import Block, Trials
 
@@ -209,7 +209,7 @@ def _check_model(model: Any) -> None:
 def _live_config(model: Any) -> Any:
     """A config names the classes that it was saved from, which need not be this model's."""
     config = copy.deepcopy(model.config)
-    for part in (config.get_text_config(), config):
+    for part in (text_config(config), config):
         part.architectures = part.auto_map = None
     classes = [kind.__name__ for kind in type(model).__mro__]
     heads = [name for name in classes if re.search(DECODER_CLASS, name)]

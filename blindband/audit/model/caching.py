@@ -1,5 +1,6 @@
 """A model's cache: every layer gives the outputs of one pass, however the sequence is cut."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -103,16 +104,21 @@ class CacheAudit:
         def rerun(new_tokens: bool, share: float, suspects: list[Difference]) -> list[Difference]:
             ways = list(dict.fromkeys(x.way for x in suspects))
             again = replace(trial, schedules=ways, share=share)
-            return self._outcome(again, *self.trials.for_a_rerun(new_tokens)).differences
+            outcome = self._outcome(again, *self.trials.for_a_rerun(new_tokens))
+            unfinished = [x for x in suspects if x.way not in outcome.rows]  # so they still stand
+            return outcome.differences + unfinished
 
-        return self.judge.faults(found, trial.share, rerun, "the cache", in_generate=False)
+        return self.judge.faults(found, trial.share, rerun, "the cache")
 
     def _lines(self, differences: list[Difference], trial: Trial) -> list[str]:
         trials = self.trials
         in_decoding = [x for x in differences if self.run.planner.is_decoding(x.schedule)]
         found = simplest(in_decoding or differences)
         what = "cached decoding" if in_decoding else "a call of several tokens on top of a cache"
-        causes = self._changes_of_reach(found, trial) + self._which_calls(found, trial)
+        causes: list[str] = []
+        with suppress(CallFailed):  # the difference stands, though its cause is not found
+            causes += self._changes_of_reach(found, trial)
+            causes += self._which_calls(found, trial)
         no_cause = "either may be the wrong one, though the one pass has the right reach"
         return [
             f"{trials.name(found.part)}: {what} differs from one pass",

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import host
+from ...core.arrays import host, like
 from ...core.intervals import Floats, Ints
+from ..differences import row_by_row
 from ..messages import CallFailed, attempt
 from ..schedules import SHORT_PREFILL
 from .harness import Harness, cache_in
@@ -58,6 +59,26 @@ def one_pass(harness: Harness, row: Ints, span: Span) -> Floats:
         logits = attempt("the model", harness.model, input_ids=ids, **options).logits
         parts.append(host(logits[0, -count:, :: _stride(harness, span)]).copy())
     return np.concatenate(parts)
+
+
+def sway_of_logits(harness: Harness) -> float:
+    """The largest share by which one pass's logits move when each number of the embeddings is
+    changed at random by half a rounding. It is 0 if that cannot be measured."""
+    rng, whole = np.random.default_rng(0), Span(SHORT_PREFILL, harness.n)
+    row = rng.choice(harness.words, harness.n)
+
+    def jiggle(module: Any, args: Any, embeddings: Any) -> Any:
+        change = harness.precision.eps / 2 * rng.standard_normal(embeddings.shape, np.float32)
+        return like(embeddings, host(embeddings) * (1 + change))
+
+    try:
+        right = one_pass(harness, row, whole)
+        with harness.model.get_input_embeddings().register_forward_hook(jiggle):
+            moved = one_pass(harness, row, whole)
+    except CallFailed:
+        return 0.0
+    shares = row_by_row(moved, right).shares
+    return float(shares[np.isfinite(shares)].max(initial=0.0))
 
 
 def generate(harness: Harness, rows: Ints, span: Span, **settings: Any) -> Any:

@@ -125,28 +125,39 @@ class Generation:
             raise failure([f"generate, with {way}, does not run", place]) from error.__cause__
 
     def _check_a_batch(self, way: WayToGenerate) -> None:
+        """Each row gives the logits that it gives alone, with no pads."""
         span, pad = way.span, getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
+        pads = {PADDED: span.pads, WHOLE: 0}
 
         @lru_cache
-        def together(draw: int) -> Floats:
-            rows = self._rows(draw)
+        def in_a_batch(size: int, draw: int) -> Floats:
+            rows = self._rows(draw)[:size]
             rows[PADDED, : span.pads] = pad
             return generated(self.harness, rows, span, **way.settings)[0]
 
-        def compare(row: int, pads: int, draw: int) -> tuple[Floats, Floats]:
-            unpadded = Span(span.prompt - pads, span.end - pads)
-            alone, _ = generated(self.harness, self._rows(draw)[[row], pads:], unpadded)
-            return together(draw)[row], alone[0]
+        @lru_cache
+        def alone(row: int, draw: int) -> Floats:
+            unpadded = Span(span.prompt - pads[row], span.end - pads[row])
+            return generated(self.harness, self._rows(draw)[[row], pads[row] :], unpadded)[0][0]
 
-        names = {WHOLE: "the row beside a left-padded one", PADDED: "a left-padded row in a batch"}
-        for row, pads in ((WHOLE, 0), (PADDED, span.pads)):
-            place = f"under generate, {names[row]}"
-            if fault := self._fault(partial(compare, row, pads), place, span.prompt - pads):
+        def compare(row: int, size: int, draw: int) -> tuple[Floats, Floats]:
+            return in_a_batch(size, draw)[row], alone(row, draw)
+
+        cases = {
+            "the row beside a left-padded one": (WHOLE, 2),
+            "a left-padded row in a batch": (PADDED, 2),
+        }
+        if self.run.pads_a_lone_row:
+            cases["a left-padded row in a batch of one"] = (PADDED, 1)
+        for name, (row, size) in cases.items():
+            place = f"under generate, {name}"
+            if fault := self._fault(partial(compare, row, size), place, span.prompt - pads[row]):
                 setting = f"with {way}, and {span.pads} pads"
-                lines = [f"{place} gives other logits than alone", setting, fault]
+                lines = [f"{place} gives other logits than alone with no pads", setting, fault]
                 if row == WHOLE or self._takes_padding():
                     raise failure(lines)
                 self.notes.append(paragraph(lines))
+                return  # one warning of padding is enough
 
     def _takes_padding(self) -> bool:
         """Attention can be told to pass over pads. A state or a convolution may have no way to."""

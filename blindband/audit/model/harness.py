@@ -17,12 +17,13 @@ from ..differences import Outputs, steady_features
 from ..messages import CallFailed, attempt
 from ..precision import FLOAT32, precision_with
 from ..schedules import Call
+from .positions import text_config
 from .runs import Run
 
 CACHES = ("cache", "past_key_values", "cache_params", "state")  # by family and by version
 EMBEDDING, FINAL = "the embedding", "the final output"  # the parts beside the layers' numbers
-# In a module's name. Gemma 3n's modality_router is none: it blends streams, and chooses no expert.
-EXPERT_MODULE = re.compile(r"expert|moe|\brouter\b")
+# In a module's name. The router in Gemma 3n's altup blends streams, and chooses no expert.
+EXPERT_MODULE = re.compile(r"expert|moe|^(?!.*altup).*router")
 FIRST_WORD, WORDS = 3, 96  # ids below are often special, and so are the last ones
 KEPT_FEATURES = 256  # of the logits, which can be very many; and of a long run's states
 
@@ -112,7 +113,7 @@ class Harness:
             options["position_ids"] = places[None]
         if "cache_position" in self.takes and "cache_params" in options:
             # transformers 4's Mamba must be told, and counts its convolution's slots first.
-            options["cache_position"] = places + self.model.config.conv_kernel
+            options["cache_position"] = places + text_config(self.model.config).conv_kernel
         elif "cache_position" in self.takes and inputs.with_positions:
             options["cache_position"] = places
         ids = self.tensor(inputs.tokens[None, self.at])
@@ -197,7 +198,7 @@ def _pooled(rows: Floats) -> Floats:
 
 
 def _ordinary_words(config: Any, vocabulary: int) -> Ints:
-    keys = {**config.to_dict(), **config.get_text_config().to_dict()}
+    keys = {**config.to_dict(), **text_config(config).to_dict()}
     special = [x for key, x in keys.items() if key.endswith(("token_id", "_index"))]
     words = [x for x in range(vocabulary)[FIRST_WORD:][:WORDS] if x not in special]
     return np.array(words or range(vocabulary))

@@ -1,12 +1,14 @@
 """How many positions to try a model on, and what its config says about longer sequences."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.layers import Layer
 from ...core.limits import whole_number
 from ...describe import stack_text
+from ...read.keys import text_key
 from ..plan import edges_of
 from ..schedules import PAST_AN_EDGE
 
@@ -17,7 +19,7 @@ LEAST_EDGE = 256  # a model is run past this, where pages, buffers and scans' ch
 WIDEST = 8192  # of the windows that are tried unasked
 MOST_N = 2 * WIDEST
 SPARE_ROWS = 2  # that OPT's and BART's tables of positions have before position 0
-LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
 SCAN_CHUNK_KEYS = ("chunk_size", "mamba_chunk_size", "block_size")
 
 
@@ -66,18 +68,26 @@ class Positions:
         if (
             not widest
             or (widest.extent or 0) <= WIDEST
-            or edges_of([widest])[0] < (self.asked or 0)
+            or max(edges_of([widest])) < (self.asked or 0)
         ):
             return
-        text = self.config.get_text_config()
-        sizes = {key: x for key, x in text.to_dict().items() if re.search("window|chunk", key)}
+        outer, text = self.config.to_dict(), text_config(self.config).to_dict()
+        sizes = {key: x for key, x in text.items() if re.search("window|chunk", key)}
         key = next((key for key, x in sizes.items() if x == widest.extent), "sliding_window")
-        nested = next((name for name, x in vars(self.config).items() if x is text), None)
-        setting = f"{nested}={{{key!r}: {WIDEST}}}" if nested else f"{key}={WIDEST}"
+        nested = text_key(outer)
+        setting = f"{nested}={{{key!r}: {WIDEST}}}" if outer.get(nested) else f"{key}={WIDEST}"
         raise ValueError(
             f"{stack_text([widest])} is wider than the {WIDEST:,} keys that are tried, so its edge"
             f" was not reached. Load the model by from_pretrained(name, {setting})"
         )
+
+
+def text_config(config: Any) -> Any:
+    """The text decoder's. The reader looks in llm_config too, which transformers does not."""
+    text = getattr(config, text_key(config.to_dict()), None) or config.get_text_config()
+    if isinstance(text, Mapping):  # a model's own code may keep it as it was in the file
+        return sys.modules["transformers"].PretrainedConfig(**text)
+    return text
 
 
 def scan_chunk_size(config: Any, layers: Sequence[Layer]) -> int | None:
@@ -91,7 +101,8 @@ def _context(config: Any) -> int | None:
 
 
 def _first_size(config: Any, keys: Sequence[str]) -> int | None:
-    given = (getattr(config.get_text_config(), key, None) for key in keys)
+    text = text_config(config)
+    given = (getattr(text, key, None) for key in keys)
     return next((x for x in given if isinstance(x, int) and x > 0), None)
 
 
@@ -99,7 +110,7 @@ def _most_positions(model: Any) -> int | None:
     """How many positions the model's table of them holds. RoPE and a state have no table."""
     if not (most := _context(model.config)):
         return None
-    if model.config.model_type == "mpt":  # it makes its table of ALiBi's biases in each call
+    if text_config(model.config).model_type == "mpt":  # it makes its table of biases in each call
         return most
     for name, table in [*model.named_parameters(), *model.named_buffers()]:
         if re.search("pos|wpe", name) and table.ndim == 2 and 0 <= len(table) - most <= SPARE_ROWS:
@@ -111,7 +122,7 @@ def _most_positions(model: Any) -> int | None:
 
 def rope_lines(config: Any, n: int) -> list[str]:
     """Some kinds of RoPE choose their angles by the length so far, so no cache can be exact."""
-    keys = config.get_text_config().to_dict()
+    keys = text_config(config).to_dict()
     rope = keys.get("rope_parameters") or keys.get("rope_scaling") or {}
     by_layer_type = [x for x in rope.values() if isinstance(x, dict)]
     for settings in by_layer_type or [rope]:

@@ -36,6 +36,7 @@ class Run:
     shrinks: Sequence[int]
     spans: list[Span]
     padded: Span
+    pads_a_lone_row: bool  # too, as a model may skip its mask in a batch of one
     # One key among thousands is lost in an output's rounding. So these schedules are fed with all
     # the states tiny but a few: some that are evicted past an edge, and some that are written there
     loud_schedules: list[Schedule]
@@ -60,6 +61,7 @@ def short_run(n: int, masks: Sequence[Layer], chunked: bool, shrinks: Sequence[i
         shrinks=shrinks,
         spans=[Span(SHORT_PREFILL, n), Span(n - FEW_TOKENS, n)],
         padded=Span(n // 2, n, pads=3 * (n // 2) // 4),
+        pads_a_lone_row=True,
         loud_schedules=[],
         loud_keys=np.arange(0),
         saves_memory=False,
@@ -79,6 +81,7 @@ def long_run(n: int, masks: Sequence[Layer], chunked: bool, edges: list[int]) ->
         shrinks=FEW_SHRINKS,
         spans=[*crossings, Span(n - FEW_TOKENS, n), Span(SHORT_PREFILL, n)],
         padded=Span(width, min(width + PAST_AN_EDGE, n), FEW_PADS),
+        pads_a_lone_row=False,
         loud_schedules=planner.across_edges(edges),
         loud_keys=near[near % LOUD_EVERY == 0],
         saves_memory=True,

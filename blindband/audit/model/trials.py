@@ -22,6 +22,9 @@ from .runs import Run
 
 Block = tuple[Layer, ...]  # what one of the model's layers should read. LongCat's attend twice.
 JITTER_SPREAD = 4  # rounding in the past may be this many times what it is in the future
+WHY_IT_MAY_VARY = (
+    "It is in eval mode. A GPU may add in any order: try torch.use_deterministic_algorithms(True)"
+)
 
 
 class Trials:
@@ -52,7 +55,7 @@ class Trials:
             if not np.isfinite(again).all():
                 raise ValueError(f"{self.name(part)} has NaN or infinity")
             allowed = self.stray(again)
-            check_repeats(self.name(part), self.base[part], again, allowed, "It is in eval mode")
+            check_repeats(self.name(part), self.base[part], again, allowed, WHY_IT_MAY_VARY)
 
     def stray(self, outputs: Floats) -> float:
         """How far rounding can move outputs that do not read what was changed."""

@@ -223,10 +223,12 @@ class StreamAudit:
         if not len(theirs) or np.isnan(theirs).any():
             raise ValueError("the reference returned no rows, or NaN")
         precision = max(self.precision, stream.precision_of(theirs), key=lambda x: x.eps)
+        if precision != self.precision:
+            self.caveats += coarse_type("the reference", precision, self.atol)
         title = "step gives other outputs than the reference"
         found = difference(ours, theirs, precision.recut, self.atol)
         if found and (left := self._unexplained([found], title, precision, answer)):
-            lines = self.causes.unmeasured_rounding(left, precision)
+            lines = self.causes.rounding_inside(left, precision)
             raise failure([title, f"{self.fed}, {left[0].off}", *lines])
         counts = f"step returns {len(ours)} rows in all, and the reference {len(theirs)}"
         if len(ours) > len(theirs):

@@ -16,11 +16,12 @@ from ..differences import (
     Outcome,
     largest_share,
     lost_or_leaked,
+    past,
     simplest,
 )
 from ..inputs import holds_ids
 from ..plan import Plan, Planner
-from ..precision import Precision
+from ..precision import BFLOAT16, EXACT, Precision
 from ..schedules import Schedule
 from .steps import Stream
 
@@ -44,16 +45,21 @@ class Causes:
             with suppress(ValueError):  # the difference stands, though its cause is not found
                 if self.stack and (lines := self._changes_of_reach(found)):
                     return lines
-        return [which, *self.unmeasured_rounding(differences, self.precision)]
+        return [which, *self.rounding_inside(differences, self.precision)]
 
-    def unmeasured_rounding(self, found: list[Difference], precision: Precision) -> list[str]:
-        """Token ids cannot be nudged, so on them a difference under the ceiling fails too."""
-        share = largest_share(found)
-        if not holds_ids(self.stream.tokens) or self.atol is not None or share > precision.ceiling:
+    def rounding_inside(self, found: list[Difference], precision: Precision) -> list[str]:
+        """A line if 16 bits could explain all the differences. A step may use them inside, whatever
+        type its outputs show; and on token ids, its rounding is not measured."""
+        is_ruled_out = precision == BFLOAT16 and not holds_ids(self.stream.tokens)  # by measuring
+        if is_ruled_out or precision == EXACT or self.atol is not None:
             return []
+        if past(found, BFLOAT16.ceiling):
+            return []
+        amount = max(x.amounts.max() for x in found)
         return [
-            f"no output is off by more than {100 * share:.3g}%, which in {precision.name} may be"
-            " rounding: to allow it, pass atol="
+            f"the outputs were judged in {precision.name}. They differ by up to {amount:.1e}, or"
+            f" {100 * largest_share(found):.2g}%, which 16-bit arithmetic inside could explain: to"
+            " allow that, pass atol="
         ]
 
     def _changes_of_reach(self, found: Difference) -> list[str]:

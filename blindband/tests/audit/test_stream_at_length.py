@@ -1,11 +1,14 @@
 """`assert_stream` on long sequences: faults far from any edge, and rounding that builds up."""
 
+import re
+
 import numpy as np
 import pytest
 
 import blindband as bb
 from blindband.tests.audit import campaign, conversations
 from blindband.tests.audit.conversations import halved, ring
+from blindband.tests.audit.kernels import rounded
 from blindband.tests.audit.test_stream import cache, noise
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:the reach was checked")
@@ -120,12 +123,69 @@ def test_a_state_that_is_half_a_percent_off_fails_where_the_scan_sways_most():
         bb.assert_stream(step, noise(2048, "f4"), chunked=False)
 
 
-@pytest.mark.parametrize(("state_off", "is_near"), [(0.0, True), (0.005, False)])
-def test_on_token_ids_a_failure_near_the_limit_names_atol(state_off, is_near):
+@pytest.mark.parametrize(("state_off", "is_near"), [(0.0, True), (0.5, False)])
+def test_on_token_ids_a_failure_that_16_bits_could_explain_names_atol(state_off, is_near):
     table, ids = noise(50, "f4"), np.random.default_rng(0).integers(50, size=2048)
     with pytest.raises(AssertionError) as caught:
         bb.assert_stream(lambda x, h: log_scan(state_off)(table[x], h), ids, chunked=False)
-    assert ("may be rounding: to allow it, pass atol=" in str(caught.value)) == is_near
+    assert ("judged in float32" in str(caught.value)) == is_near
+    assert ("atol=" in str(caught.value)) == is_near
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_step_that_rounds_to_16_bits_inside_is_told_an_amount_that_would_pass(has_reference):
+    def step(x, state):
+        return (rounded(x, "bfloat16").astype("f4") if len(x) == 1 else x) / 3, state
+
+    x = noise(dtype="f4")
+    options = {"longest": 1, "reference": lambda x: x / 3} if has_reference else {}
+    with pytest.raises(AssertionError, match="judged in float32.*16-bit.*atol=") as caught:
+        bb.assert_stream(step, x, **options)
+    amount = float(re.search("by up to (.*?),", str(caught.value))[1])
+    bb.assert_stream(step, x, atol=1.1 * amount, **options)
+    with pytest.raises(AssertionError) as caught:
+        bb.assert_stream(step, x, atol=0.9 * amount, **options)
+    assert "16-bit" not in str(caught.value)
+
+
+def test_16_bits_are_not_offered_for_integers_or_where_they_were_measured():
+    def off_by_7_percent(finish):
+        return lambda x, is_resumed: (finish(x * (1.07 if is_resumed else 1)), True)
+
+    for finish in (lambda x: (1000 * x).astype(int), lambda x: rounded(x, "bfloat16")):
+        with pytest.raises(AssertionError, match="is off by") as caught:
+            bb.assert_stream(off_by_7_percent(finish), noise(dtype="f4"))
+        assert "16-bit" not in str(caught.value)
+
+
+def test_a_reference_in_16_bits_is_told_what_could_pass():
+    def reference(x):
+        return rounded(1.04 * x, "bfloat16")
+
+    with pytest.warns(UserWarning, match="^the reference computes in bfloat16.*under 5% off"):
+        bb.assert_stream(lambda x, state: (x, state), noise(dtype="f4"), reference=reference)
+    bb.assert_stream(lambda x, state: (x, state), noise(dtype="f4"), reference=reference, atol=1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_prompt_is_cut_at_the_windows_own_size_as_well_as_with_its_sinks(seed):
+    rng = np.random.default_rng(seed)
+    w, sinks = (int(rng.integers(70, 120)), int(rng.integers(3, 9))) if seed else (100, 4)
+    window = bb.Window(w, sinks)
+
+    def spoilt_after(prompt):
+        def step(x, state):
+            first, kept = state or (len(x), x[:0])
+            seen = np.concatenate([kept, x])
+            at = np.arange(len(seen))
+            out = window.allows(at[-len(x) :, None], at) @ seen
+            return out * (0.15 if state and first == prompt else 1), (first, seen)
+
+        return step
+
+    for prompt in (w, w + sinks):
+        with pytest.raises(AssertionError, match=f"fed {prompt} tokens, then"):
+            bb.assert_stream(spoilt_after(prompt), noise(220)[:, :1], window, chunked=False)
 
 
 def test_a_step_in_16_bits_is_told_what_could_pass():
