@@ -11,7 +11,7 @@ from .core.layers import SSM, Chunk, Conv, Full, Mask, Window
 from .read.config import from_config
 from .read.text import parse
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = ["SSM", "Chunk", "Conv", "Full", "Mask", "Window"]
 __all__ += ["from_config", "influence", "lost_at", "parse", "reach"]
 __all__ += ["assert_kernel", "assert_model", "assert_reach", "assert_stream"]

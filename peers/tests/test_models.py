@@ -197,7 +197,7 @@ def test_precision_is_that_of_the_coarsest_module(name):
         bb.assert_model(mixed, stack="window(3)*2")
 
 
-def test_atol_allows_for_matmuls_that_round_by_their_shape_as_tf32_does():
+def test_atol_allows_for_matmuls_that_round_by_their_shape():
     def rounded(module, args, out):
         return out.half().float() if out.shape[1] > 1 else out
 
