@@ -169,6 +169,11 @@ def test_that_ceiling_is_not_for_a_layers_cache_for_experts_or_for_a_given_atol(
         bb.assert_model(scaling_generate(deep(), 1.2), n=16, atol=1)
 
 
+def test_in_a_model_of_two_layers_that_ceiling_stays_at_10_percent():
+    with pytest.raises(AssertionError, match="^generate"):
+        bb.assert_model(scaling_generate(model("llama", 2).bfloat16(), 1.15), n=16)
+
+
 def test_a_ceiling_that_cannot_be_measured_stays_at_10_percent():
     llama = scaling_generate(deep(), 1.2)
     is_measuring = llama.model.embed_tokens._forward_hooks

@@ -272,6 +272,13 @@ def test_holes_in_a_scans_rounding_are_no_fault_and_hide_no_reset(dtype):
         )
 
 
+def test_a_state_that_is_cut_off_where_it_is_already_faint_is_a_fault():
+    q, k = np.ogrid[:64, :64]
+    kernel = (window(14)(q, k) * 0.5 ** abs(q - k)).astype("f4")
+    with pytest.raises(AssertionError, match="missing past"):
+        bb.assert_reach(lambda x: kernel @ x, noise(64, "f4"), "ssm")
+
+
 @pytest.mark.parametrize(
     ("dtype", "weight", "stack"), [("f2", 0.1, "ssm"), ("f4", 0.1, "ssm"), ("f4", 1e-4, "full")]
 )
