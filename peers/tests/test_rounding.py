@@ -170,8 +170,9 @@ def test_that_ceiling_is_not_for_a_layers_cache_for_experts_or_for_a_given_atol(
 
 
 def test_in_a_model_of_two_layers_that_ceiling_stays_at_10_percent():
+    llama = tiny.built(tiny.small("llama", num_hidden_layers=2, initializer_range=0.15))
     with pytest.raises(AssertionError, match="^generate"):
-        bb.assert_model(scaling_generate(model("llama", 2).bfloat16(), 1.15), n=16)
+        bb.assert_model(scaling_generate(llama.bfloat16(), 1.15), n=16)
 
 
 def test_a_ceiling_that_cannot_be_measured_stays_at_10_percent():
