@@ -389,10 +389,11 @@ def test_the_live_class_counts_and_not_the_one_that_was_saved(tmp_path):
     tiny.built(keys, head=False).save_pretrained(tmp_path)
     reloaded = AutoModel.from_pretrained(tmp_path)
     assert reloaded.config.architectures == ["Qwen3VLModel"]
-    with pytest.warns(UserWarning, match="has no head"):
-        bb.assert_model(reloaded, n=12)
-    with pytest.raises(AssertionError, match="behaves as full"):
-        bb.assert_model(reloaded, n=12, stack="window(4)*2")
+    with pytest.warns(UserWarning, match="assumed"):  # the reader does not know this family
+        with pytest.warns(UserWarning, match="has no head"):
+            bb.assert_model(reloaded, n=12)
+        with pytest.raises(AssertionError, match="behaves as full"):
+            bb.assert_model(reloaded, n=12, stack="window(4)*2")
 
 
 def test_a_model_may_return_its_routers_loss_before_its_logits():
