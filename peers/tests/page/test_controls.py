@@ -146,11 +146,24 @@ def test_a_complaint_outlasts_the_press_that_left_its_field_and_no_more(request,
     page.tap(pressed) if device == "phone" else page.click(pressed, delay=50)
     page.wait_for_url(re.compile("depth=128"))
     page.wait_for_timeout(200)
-    assert page.is_visible("#notice") and "1 to 128, so 200 was read as 128" in page.inner_text(
-        "#notice"
-    )
+    assert page.is_visible("#notice")
+    assert "1 to 128, so 200 was read as 128" in page.inner_text("#notice")
     page.click("#why .switch input")
     assert not page.is_visible("#notice")
+
+
+def test_a_link_that_is_followed_just_as_the_address_is_due_is_not_written_over(page):
+    page.evaluate("""() => {
+        window.setTimeout = action => { window.due = action; };
+        window.clearTimeout = () => { window.due = null; };
+    }""")
+    type_in(page, "formula", "context", "999")
+    page.evaluate("""() => new Promise(done => {
+        addEventListener("hashchange", done);
+        location.hash = "context=4096";
+        due?.();
+    })""")
+    assert settings(page)["context"] == 4096
 
 
 def test_the_first_figures_limits_are_said_to_be_its_own(page):
