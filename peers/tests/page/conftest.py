@@ -23,7 +23,8 @@ def windows():
     path = os.environ.get("CHROMIUM") or shutil.which("chromium")
     assert path, "install chromium, or set CHROMIUM to its path"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=[*QUIET, "--disable-gpu"])
+        flags = [*QUIET, "--disable-gpu"]  # an emulated GPU draws more slowly than none
+        browser = playwright.chromium.launch(executable_path=path, args=flags)
         windows = {name: browser.new_context(**device) for name, device in DEVICES.items()}
         for window in windows.values():
             window.new_page()  # a blank tab keeps it open
