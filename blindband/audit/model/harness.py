@@ -45,13 +45,14 @@ class Harness:
     def __init__(self, model: Any, run: Run, undo: ExitStack) -> None:
         self.torch = sys.modules["torch"]
         self.model = model
+        self.text_config = text_config(model.config)
         self.n = run.n
         self.saves_memory = run.saves_memory
         self.takes = _keywords_of(model)
         self.has_experts = any(EXPERT_MODULE.search(name) for name, _ in model.named_modules())
         table = model.get_input_embeddings().weight
         self.device = "cpu" if table.is_meta else table.device  # offloaded weights come when used
-        self.words = _ordinary_words(model.config, len(table))
+        self.words = _ordinary_words(model.config, self.text_config, len(table))
         self.at = slice(0, self.n)  # the positions of the call in progress
         self.fed: Sequence[Floats] | None = None
         self.kept: Outputs = {}
@@ -113,7 +114,7 @@ class Harness:
             options["position_ids"] = places[None]
         if "cache_position" in self.takes and "cache_params" in options:
             # transformers 4's Mamba must be told, and counts its convolution's slots first.
-            options["cache_position"] = places + text_config(self.model.config).conv_kernel
+            options["cache_position"] = places + self.text_config.conv_kernel
         elif "cache_position" in self.takes and inputs.with_positions:
             options["cache_position"] = places
         ids = self.tensor(inputs.tokens[None, self.at])
@@ -197,8 +198,8 @@ def _pooled(rows: Floats) -> Floats:
     return np.add.reduceat(rows, range(0, rows.shape[1], size), axis=1) / size
 
 
-def _ordinary_words(config: Any, vocabulary: int) -> Ints:
-    keys = {**config.to_dict(), **text_config(config).to_dict()}
+def _ordinary_words(config: Any, text: Any, vocabulary: int) -> Ints:
+    keys = {**config.to_dict(), **text.to_dict()}
     special = [x for key, x in keys.items() if key.endswith(("token_id", "_index"))]
     words = [x for x in range(vocabulary)[FIRST_WORD:][:WORDS] if x not in special]
     return np.array(words or range(vocabulary))
