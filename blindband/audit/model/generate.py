@@ -126,22 +126,12 @@ class Generation:
 
     def _check_a_batch(self, way: WayToGenerate) -> None:
         """Each row gives the logits that it gives alone, with no pads."""
-        span, pad = way.span, getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
-        pads = {PADDED: span.pads, WHOLE: 0}
-
-        @lru_cache
-        def in_a_batch(size: int, draw: int) -> Floats:
-            rows = self._rows(draw)[:size]
-            rows[PADDED, : span.pads] = pad
-            return generated(self.harness, rows, span, **way.settings)[0]
-
-        @lru_cache
-        def alone(row: int, draw: int) -> Floats:
-            unpadded = Span(span.prompt - pads[row], span.end - pads[row])
-            return generated(self.harness, self._rows(draw)[[row], pads[row] :], unpadded)[0][0]
+        span, pads = way.span, {PADDED: way.span.pads, WHOLE: 0}
+        in_a_batch = lru_cache(partial(self._in_a_batch, way))  # the cases share these runs
+        alone = lru_cache(partial(self._alone, span))
 
         def compare(row: int, size: int, draw: int) -> tuple[Floats, Floats]:
-            return in_a_batch(size, draw)[row], alone(row, draw)
+            return in_a_batch(size, draw)[row], alone(row, pads[row], draw)
 
         cases = {
             "the row beside a left-padded one": (WHOLE, 2),
@@ -158,6 +148,20 @@ class Generation:
                     raise failure(lines)
                 self.notes.append(paragraph(lines))
                 return  # one warning of padding is enough
+
+    def _in_a_batch(self, way: WayToGenerate, size: int, draw: int) -> Floats:
+        """The logits of each row of a batch of that size, whose first row is padded."""
+        pad = getattr(self.model.get_input_embeddings(), "padding_idx", None) or 0
+        rows = self._rows(draw)[:size]
+        rows[PADDED, : way.span.pads] = pad
+        logits, _ = generated(self.harness, rows, way.span, **way.settings)
+        return logits
+
+    def _alone(self, span: Span, row: int, pads: int, draw: int) -> Floats:
+        """The logits of that row by itself, with its pads cut off."""
+        unpadded = Span(span.prompt - pads, span.end - pads)
+        logits, _ = generated(self.harness, self._rows(draw)[[row], pads:], unpadded)
+        return logits[0]
 
     def _takes_padding(self) -> bool:
         """Attention can be told to pass over pads. A state or a convolution may have no way to."""
