@@ -202,7 +202,7 @@ for (const press of ["pointerdown", "keydown"]) addEventListener(press, () => { 
 addEventListener("mousedown", ({target}) => leaveField(target));
 addEventListener("keyup", x => x.key === "Tab" && x.target.closest("figure")?.scrollIntoView({block: "nearest"}));
 addEventListener("focusin", ({target}) => speakFrom(target.closest("figure") ?? document.head));
-addEventListener("popstate", () => clearTimeout(addressTimer));  // or it may write over a link that is yet to be read
-addEventListener("hashchange", openAddress);
+// Not hashchange, which waits in a queue: a key or the address's timer could come between a link and its reading.
+addEventListener("popstate", openAddress);
 addEventListener("resize", () => figures.forEach(figure => drawFigure(figure)));
 openAddress();

@@ -166,6 +166,17 @@ def test_a_link_that_is_followed_just_as_the_address_is_due_is_not_written_over(
     assert settings(page)["context"] == 4096
 
 
+def test_a_number_that_is_typed_just_after_a_link_is_followed_is_not_wiped(page):
+    field = control(page, "formula", "depth", "text")
+    field.evaluate("""field => new Promise(done => {
+        addEventListener("hashchange", done);
+        document.querySelector("#costs a").click();
+        field.focus();
+        field.value = "12";
+    })""")
+    assert field.input_value() == "12" and field.evaluate("x => x === document.activeElement")
+
+
 def test_the_first_figures_limits_are_said_to_be_its_own(page):
     type_in(page, "why", "toy-depth", "20")
     assert "In this figure, “Layers” goes from 1 to 9" in page.inner_text("#notice")
